@@ -1,0 +1,1 @@
+"""Hydra's configs, installed as `advsieve.conf`."""

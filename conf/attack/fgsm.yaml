@@ -1,0 +1,5 @@
+norm: linf
+steps: 1
+travel: 1
+random_start: false
+targeted: false

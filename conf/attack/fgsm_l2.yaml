@@ -1,0 +1,5 @@
+defaults:
+  - fgsm
+  - _self_
+
+norm: l2

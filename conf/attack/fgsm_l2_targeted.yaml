@@ -1,0 +1,5 @@
+defaults:
+  - fgsm_l2
+  - _self_
+
+targeted: true

@@ -1,0 +1,5 @@
+defaults:
+  - pgd_l2
+  - _self_
+
+targeted: true

@@ -1,0 +1,5 @@
+defaults:
+  - pgd
+  - _self_
+
+targeted: true

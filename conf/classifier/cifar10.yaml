@@ -1,0 +1,10 @@
+widths: [64, 128, 192]
+weights: null
+training:
+  epochs: 22
+  batch_size: 128
+  rate: 0.25
+  one_cycle: true
+  weight_decay: 1.0e-3
+  shift: 2
+  flip: true

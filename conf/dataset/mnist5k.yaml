@@ -1,0 +1,9 @@
+name: mnist5k
+classes: 10
+eps: 76/255
+eps_l2: 2.0
+defence: 500
+calibration: 500
+limit: null
+part_of: mnist
+pairs: 2000

@@ -1,0 +1,8 @@
+name: photos
+classes: 1000
+eps: 8/255
+eps_l2: 1.0
+defence: 36
+calibration: 60
+limit: 8
+pretrained: timm/resnet50.tv_in1k

@@ -1,0 +1,2 @@
+name: nss
+kernel: sigmoid  # or rbf

@@ -1,0 +1,18 @@
+defaults:
+  - common
+  - _self_
+  - dataset: photos
+  - detector: null  # the guard's own, or shuffle where there is no guard
+  - suite: quick
+  - attack: pgd  # what a detector that has to be fitted learns from
+  - trainer: default
+  - logger: wandb
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+output_dir: outputs/evaluate/${dataset.name}/${now:%Y-%m-%d_%H-%M-%S_%f}
+guard: null  # null is the data set's latest
+limit: ${dataset.limit}  # source images; null is all
+classifier:  # for photos and imagenet
+  name: ${oc.select:dataset.pretrained,null}
+  weights: null

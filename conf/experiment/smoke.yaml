@@ -1,0 +1,16 @@
+# @package _global_
+# Every stage at a tiny size, to check an installation. Its guard is not worth keeping.
+classifier:
+  training:
+    epochs: 2
+purifier:
+  pairs: 100
+regressor:
+  training:
+    epochs: 4
+recovery:
+  images: 300
+  training:
+    epochs: 2
+attack:
+  steps: 5

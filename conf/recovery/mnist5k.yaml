@@ -1,0 +1,9 @@
+images: 3000
+training:
+  epochs: 8
+  batch_size: 64
+  rate: 0.1
+  one_cycle: true
+  weight_decay: 1.0e-3
+  shift: 1
+  flip: false

@@ -1,0 +1,7 @@
+widths: [32, 64, 64]
+batch_norm: true
+dropout: 0.2
+training:
+  epochs: 64
+  batch_size: 128
+  rate: 0.01

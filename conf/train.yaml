@@ -1,0 +1,17 @@
+defaults:
+  - common
+  - _self_
+  - dataset: mnist5k
+  - optional classifier: ${dataset}
+  - optional regressor: ${dataset}
+  - optional recovery: ${dataset}
+  - purifier: adaptive_bm3d
+  - detector: nss
+  - attack: pgd  # what the detector learns from
+  - trainer: default
+  - logger: wandb
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+output_dir: outputs/train/${dataset.name}/${now:%Y-%m-%d_%H-%M-%S_%f}

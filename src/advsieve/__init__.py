@@ -1,0 +1,51 @@
+"""Catch adversarial images, repair them, and measure how well that works."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from advsieve.api import Guard
+    from advsieve.bm3d.denoise import denoise
+    from advsieve.bm3d.search import search_lambda
+    from advsieve.detectors import Detector, NssDetector, ShuffleDetect
+    from advsieve.errors import InputError
+    from advsieve.guard import Verdict
+    from advsieve.images import read_image
+    from advsieve.ops.nss import nss_features
+
+__all__ = [
+    "Detector",
+    "Guard",
+    "InputError",
+    "NssDetector",
+    "ShuffleDetect",
+    "Verdict",
+    "denoise",
+    "nss_features",
+    "read_image",
+    "search_lambda",
+]
+
+# Each name is imported when it is first used, so `import advsieve` loads nothing heavy.
+_HOMES = {
+    "Detector": "detectors",
+    "Guard": "api",
+    "InputError": "errors",
+    "NssDetector": "detectors",
+    "ShuffleDetect": "detectors",
+    "Verdict": "guard",
+    "denoise": "bm3d.denoise",
+    "nss_features": "ops.nss",
+    "read_image": "images",
+    "search_lambda": "bm3d.search",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'advsieve' has no attribute {name!r}")
+    return getattr(import_module(f"advsieve.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Attacks, and the one wrapper that holds them to their budget."""

@@ -1,0 +1,94 @@
+"""The wrapper that enforces an attack's budget, rounds to 8 bits and judges success."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from advsieve.attacks.budget import Budget
+from advsieve.classify import batch_size_for, device_of, evaluating, logits_of
+from advsieve.errors import InputError
+from advsieve.images import as_images, as_labels, to_uint8
+from advsieve.randomness import image_generators
+
+
+class Attack(Protocol):
+    """Moves float images away from `labels`, or towards them if `targeted`. One generator per image."""
+
+    @property
+    def budget(self) -> Budget: ...
+
+    @property
+    def targeted(self) -> bool: ...
+
+    def __call__(
+        self, target: nn.Module, images: Tensor, labels: Tensor, generators: Sequence[np.random.Generator]
+    ) -> Tensor: ...
+
+
+class Attacked(NamedTuple):
+    images: Tensor  # uint8, within the budget
+    targets: Tensor  # −1 for an untargeted attack
+    eligible: Tensor  # the classifier gets the clean image right
+    succeeded: Tensor  # and gets this one wrong, or labels it as the target
+
+
+def run_attack(
+    attack: Attack,
+    classifier: nn.Module,
+    images: Tensor,
+    labels: Tensor,
+    seed: int,
+    targets: Tensor | None = None,
+) -> Attacked:
+    """Attack images as 8 bits hold them. Targets, unless given, are drawn evenly from the wrong classes."""
+    images, labels = to_uint8(as_images(images)), as_labels(labels, len(images))
+    device = device_of(classifier, images.device)
+    parts = []
+    with evaluating(classifier):
+        for batch in torch.arange(len(images)).split(batch_size_for(images)):
+            wanted = None if targets is None else targets[batch].to(device)
+            parts.append(
+                _run(attack, classifier, images[batch].to(device), labels[batch].to(device), seed, wanted)
+            )
+    return Attacked(*(torch.cat(column).to(images.device) for column in zip(*parts, strict=True)))
+
+
+@torch.no_grad()
+def _run(
+    attack: Attack, classifier: nn.Module, clean: Tensor, labels: Tensor, seed: int, targets: Tensor | None
+) -> Attacked:
+    logits = logits_of(classifier, clean / 255)
+    _check_logits(logits, labels)
+    generators = image_generators(clean, seed, "attack")
+    if not attack.targeted:
+        targets = torch.full_like(labels, -1)
+    elif targets is None:
+        shifts = labels.new_tensor([generator.integers(1, logits.shape[1]) for generator in generators])
+        targets = (labels + shifts) % logits.shape[1]
+
+    moved = attack(classifier, clean / 255, targets if attack.targeted else labels, generators)
+    if not moved.isfinite().all():
+        raise InputError(
+            "The attack produced NaN. Check that the classifier's outputs and gradients are finite."
+        )
+    attacked = attack.budget.round_within(clean, moved)
+    eligible, given = logits.argmax(1) == labels, logits_of(classifier, attacked / 255).argmax(1)
+    return Attacked(
+        attacked, targets, eligible, eligible & (given == targets if attack.targeted else given != labels)
+    )
+
+
+def _check_logits(logits: Tensor, labels: Tensor) -> None:
+    if labels.max() >= logits.shape[1]:
+        raise InputError(
+            f"There is a label {int(labels.max())}, but the classifier has {logits.shape[1]} classes. "
+            "Number the labels from 0, in the classifier's order."
+        )
+    if (logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-5).all():
+        raise InputError(
+            "The classifier returns probabilities, whose gradients vanish and make attacks look weak. "
+            "Remove its final softmax so that it returns logits."
+        )

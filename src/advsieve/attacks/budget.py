@@ -1,0 +1,85 @@
+"""How far an attack may move an image."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from advsieve.errors import InputError
+
+TOLERANCE = 1e-6
+_BISECTIONS = 20
+
+
+def check_eps(eps: float) -> None:
+    """Refuse an L∞ budget that is off the [0, 1] scale."""
+    if not 0 <= eps <= 1:
+        mend = f"For {eps:g} grey levels use eps={eps:g}/255." if 1 < eps <= 255 else "Use such as eps=8/255."
+        raise InputError(f"eps must lie between 0 and 1, not {eps:g}. {mend}")
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A ball of radius `eps` about an image, on the [0, 1] scale."""
+
+    norm: Literal["linf", "l2"]
+    eps: float
+
+    def __post_init__(self) -> None:
+        if self.norm == "linf":
+            check_eps(self.eps)
+        elif self.norm != "l2":
+            raise InputError(f"There is no norm {self.norm!r}. Choose from: linf, l2.")
+        elif not 0 <= self.eps < math.inf:
+            raise InputError(f"An L2 budget must be finite and not negative, not {self.eps:g}.")
+
+    @property
+    def radius(self) -> float:
+        """How much of `eps` an 8-bit image can use: for L∞, whole grey levels."""
+        return math.floor((self.eps + TOLERANCE) * 255) / 255 if self.norm == "linf" else self.eps
+
+    def __str__(self) -> str:
+        return f"L∞ {round(self.radius * 255)}/255" if self.norm == "linf" else f"L2 {self.eps:.3g}"
+
+    def length(self, change: Tensor) -> Tensor:
+        """The N×1×1×1 norms of N×C×H×W changes."""
+        return torch.linalg.vector_norm(
+            change, math.inf if self.norm == "linf" else 2, (1, 2, 3), keepdim=True
+        )
+
+    def steepest(self, gradient: Tensor) -> Tensor:
+        """The change of norm 1 that goes farthest along the gradient."""
+        if self.norm == "linf":
+            return gradient.sign()
+        return gradient / self.length(gradient).clamp(min=torch.finfo(gradient.dtype).tiny)
+
+    def project(self, change: Tensor) -> Tensor:
+        if self.norm == "linf":
+            return change.clamp(-self.radius, self.radius)
+        return change * (self.radius / self.length(change).clamp(min=1e-12)).clamp(max=1)
+
+    def draw(self, generator: np.random.Generator, shape: torch.Size) -> Tensor:
+        """One change, uniform in the ball."""
+        if self.norm == "linf":
+            return torch.from_numpy(generator.random(shape, np.float32) * 2 - 1) * self.radius
+        direction = torch.from_numpy(generator.standard_normal(shape, np.float32))
+        return direction * (self.radius * generator.random() ** (1 / shape.numel()) / direction.norm())
+
+    def round_within(self, clean: Tensor, attacked: Tensor) -> Tensor:
+        """`attacked` as the nearest 8-bit image, with its change from uint8 `clean` shrunk until it fits."""
+        levels = clean.double()
+        change = self.project(attacked.double().clamp(0, 1) - levels / 255) * 255
+
+        def fits(scale: Tensor) -> Tensor:
+            return self.length((change * scale).round()) / 255 <= self.eps + TOLERANCE
+
+        high = torch.ones_like(change[:, :1, :1, :1])
+        low = fits(high).double()
+        for _ in range(0 if low.all() else _BISECTIONS):
+            middle = (low + high) / 2
+            inside = fits(middle)
+            low, high = torch.where(inside, middle, low), torch.where(inside, high, middle)
+        return (levels + (change * low).round()).to(torch.uint8)

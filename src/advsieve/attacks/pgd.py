@@ -1,0 +1,73 @@
+"""Projected gradient descent. FGSM is its one-step case."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from advsieve.attacks.budget import Budget
+from advsieve.classify import logits_of
+from advsieve.errors import InputError
+
+
+def log_odds_against(logits: Tensor, labels: Tensor) -> Tensor:
+    """log(P(other classes) / P(label)).
+
+    It rises with the cross-entropy and has the same gradient direction, but does not round to a
+    zero gradient when the classifier is very sure.
+    """
+    others = logits.scatter(1, labels[:, None], -torch.inf).logsumexp(1)
+    return others - logits.gather(1, labels[:, None])[:, 0]
+
+
+def projected_ascent(
+    loss: Callable[[Tensor], Tensor], images: Tensor, start: Tensor, budget: Budget, steps: int, step: float
+) -> Tensor:
+    """Climb a per-image loss from `images + start`, staying within the budget and [0, 1]."""
+    # Both switches are needed inside Lightning's evaluation loop.
+    with torch.inference_mode(False), torch.enable_grad():
+        current = (images + start).clamp(0, 1)
+        for _ in range(steps):
+            value = loss(current.requires_grad_()).sum()
+            gradient = (
+                torch.autograd.grad(value, current, allow_unused=True)[0] if value.requires_grad else None
+            )
+            if gradient is None:
+                raise InputError(
+                    "The classifier has no gradient to attack. Remove any detach() or no_grad in it."
+                )
+            change = current.detach() - images + step * budget.steepest(gradient)
+            current = (images + budget.project(change)).clamp(0, 1)
+    return current
+
+
+@dataclass(frozen=True)
+class Pgd:
+    """`steps` steps whose lengths add up to `travel` times the budget."""
+
+    budget: Budget
+    steps: int
+    travel: float = 2.5
+    random_start: bool = True
+    targeted: bool = False
+
+    def __post_init__(self) -> None:
+        if self.steps < 1 or self.travel <= 0:
+            raise InputError(f"An attack needs steps ≥ 1 and travel > 0, not {self.steps} and {self.travel}.")
+
+    def __call__(
+        self, target: nn.Module, images: Tensor, labels: Tensor, generators: Sequence[np.random.Generator]
+    ) -> Tensor:
+        start = torch.zeros_like(images)
+        if self.random_start:
+            start = torch.stack([self.budget.draw(each, images.shape[1:]) for each in generators]).to(images)
+
+        def loss(current: Tensor) -> Tensor:
+            # Cloned, since a tensor made in inference mode cannot be saved for the backward pass.
+            against = log_odds_against(logits_of(target, current), labels.clone())
+            return -against if self.targeted else against
+
+        step = self.budget.radius * self.travel / self.steps
+        return projected_ascent(loss, images, start, self.budget, self.steps, step)

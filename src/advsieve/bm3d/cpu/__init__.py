@@ -1,0 +1,1 @@
+"""Numba kernels: the default on a CPU."""

@@ -1,0 +1,121 @@
+"""The Numba kernels behind the definition's signatures, spread over torch's number of threads."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from advsieve.bm3d.cpu.filtering import filter_tiles
+from advsieve.bm3d.cpu.lanes import WIDTH
+from advsieve.bm3d.cpu.matching import match_columns
+from advsieve.bm3d.cpu.similarity import candidate_ssim
+from advsieve.bm3d.cpu.spectra import transform_tables
+from advsieve.bm3d.profile import BLOCK, Jobs, Matches, Stage
+from advsieve.bm3d.transforms import opponent_matrix
+from advsieve.ops.ssim import ssim_window
+
+# In pixels. Tiles are narrow so that the rows in reach stay in cache. They depend on the image's size
+# alone, so sums are formed in the same order whatever the number of threads.
+_TILE_HEIGHT, _TILE_WIDTH = 288, 144
+
+
+def match(guides: Tensor, stage: Stage) -> Matches:
+    rows, columns = (stage.references(length) for length in guides.shape[1:])
+    sizes = np.empty((len(guides), len(rows), len(columns), 2), np.int32)
+    members = np.empty((*sizes.shape[:3], stage.group), np.int32)
+    arguments = (_with_slack(guides), rows, columns, stage.radius, stage.distance_limits, members, sizes)
+    _run(match_columns, len(guides) * len(columns), *arguments)
+    return Matches(torch.from_numpy(members), torch.from_numpy(sizes))
+
+
+def filter_groups(noisy: Tensor, pilot: Tensor | None, matches: Matches, jobs: Jobs, stage: Stage) -> Tensor:
+    count, (height, width) = len(jobs.lam), noisy.shape[1:]
+    tiles = _tiles(height, width, stage)
+    tile_shape = ((tiles[:, 5] - tiles[:, 4]).max(), (tiles[:, 7] - tiles[:, 6]).max())
+    sums = np.empty((count, len(tiles), 2, *tile_shape), np.float32)
+    _run(
+        filter_tiles,
+        count * len(tiles),
+        _array(noisy),
+        _array(noisy[:0] if pilot is None else pilot),
+        np.stack([jobs.noisy, jobs.pilot, jobs.matches, jobs.limit], axis=1),
+        _array(jobs.lam),
+        matches.members.numpy(),
+        matches.sizes.numpy(),
+        stage.references(height),
+        tiles,
+        stage.radius,
+        transform_tables(stage.transform),
+        sums,
+    )
+    whole = sums[:, 0]
+    if len(tiles) > 1:
+        whole = np.zeros((count, 2, height, width), np.float32)
+        for tile, (top, bottom, left, right) in enumerate(tiles[:, 4:]):
+            whole[..., top:bottom, left:right] += sums[:, tile, :, : bottom - top, : right - left]
+    return torch.from_numpy(whole[:, 0] / whole[:, 1]).to(noisy.dtype)
+
+
+def score_candidates(clean: Tensor, attacked: Tensor, changes: Tensor, recipes: Tensor) -> Tensor:
+    count, channels, height, width = clean.shape
+    scores = np.empty((count, channels, len(recipes)), np.float32)
+    _run(
+        candidate_ssim,
+        count * channels,
+        *(_with_slack(planes) for planes in (clean, attacked, changes)),
+        recipes.numpy(),
+        np.ascontiguousarray(opponent_matrix(channels).T, np.float32),
+        _array(ssim_window(height, width)),
+        scores,
+    )
+    return torch.from_numpy(scores.mean(1))
+
+
+@lru_cache(maxsize=64)
+def _tiles(height: int, width: int, stage: Stage) -> np.ndarray:
+    def spans(length: int, longest: int) -> list[tuple[int, int, int, int]]:
+        starts = stage.references(length)
+        cuts = np.linspace(0, len(starts), -(-length // longest) + 1).astype(int)
+        return [
+            (
+                first,
+                end,
+                max(0, starts[first] - stage.radius),
+                min(length, starts[end - 1] + stage.radius + BLOCK),
+            )
+            for first, end in pairwise(cuts)
+        ]
+
+    downs, acrosses = spans(height, _TILE_HEIGHT), spans(width, _TILE_WIDTH)
+    return np.array(
+        [(*down[:2], *across[:2], *down[2:], *across[2:]) for down in downs for across in acrosses]
+    )
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return np.ascontiguousarray(tensor.detach().numpy(), np.float32)
+
+
+def _with_slack(tensor: Tensor) -> np.ndarray:
+    """A copy whose memory runs on far enough for a vector load that starts at its last value."""
+    flat = np.empty(tensor.numel() + WIDTH, np.float32)
+    flat[-WIDTH:] = 0
+    array = flat[:-WIDTH].reshape(tensor.shape)
+    array[...] = tensor.detach().numpy()
+    return array
+
+
+def _run(kernel: Callable[..., None], tasks: int, *arguments: Any) -> None:
+    # Plain threads rather than Numba's pool, which aborts after a fork or under concurrent callers.
+    threads = min(torch.get_num_threads(), tasks)
+    own, *others = pairwise(tasks * share // threads for share in range(threads + 1))
+    with ThreadPoolExecutor(threads) as pool:
+        running = [pool.submit(kernel, *span, *arguments) for span in others]
+        kernel(*own, *arguments)
+        for future in running:
+            future.result()

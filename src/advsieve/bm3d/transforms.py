@@ -1,0 +1,68 @@
+"""The linear transforms of BM3D. Every analysis row has unit norm, so white noise keeps its σ."""
+
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from advsieve.bm3d.profile import BLOCK
+
+KAISER = np.kaiser(BLOCK, 2.0)
+
+# Whole numbers, scaled afterwards, so that R = G = B has a chroma of exactly zero.
+_OPPONENT = {1: [[1.0]], 3: [[1.0, 1.0, 1.0], [1.0, 0.0, -1.0], [1.0, -2.0, 1.0]]}
+_BIOR15_LOW_PASS = np.array([3, -3, -22, 22, 128, 128, 22, -22, -3, 3]) / 128
+_HAAR_LOW_PASS = np.array([1.0, 1.0])
+
+
+def _wavelet(low_pass: np.ndarray, size: int) -> np.ndarray:
+    """The full periodic decomposition. bior1.5 and Haar share their high-pass filter."""
+    smooth, details = np.eye(size), []
+    while len(smooth) > 1:
+        details.append(smooth[0::2] - smooth[1::2])
+        centre = len(low_pass) // 2 - 1
+        smooth = np.sum([tap * np.roll(smooth, centre - i, 0)[::2] for i, tap in enumerate(low_pass)], 0)
+    return np.concatenate([smooth, *reversed(details)])
+
+
+def _unit_rows(matrix: np.ndarray) -> np.ndarray:
+    return matrix / np.linalg.norm(matrix, axis=1, keepdims=True)
+
+
+@cache
+def haar(size: int) -> np.ndarray:
+    return _unit_rows(_wavelet(_HAAR_LOW_PASS, size))
+
+
+@cache
+def block_transform(name: str) -> tuple[np.ndarray, np.ndarray]:
+    """8×8 matrices for one side of a block: the analysis, and its inverse times the Kaiser window."""
+    index = np.arange(BLOCK)
+    cosines = np.cos(np.pi * np.outer(index, index + 0.5) / BLOCK)
+    analysis = _unit_rows({"dct": cosines, "bior1.5": _wavelet(_BIOR15_LOW_PASS, BLOCK)}[name])
+    return analysis, KAISER[:, None] * np.linalg.inv(analysis)
+
+
+def opponent_matrix(channels: int) -> np.ndarray:
+    """The orthonormal matrix from colours to luminance and chroma."""
+    return _unit_rows(np.array(_OPPONENT[channels]))
+
+
+def to_opponent(images: Tensor) -> Tensor:
+    """N×C×H×W colours to orthonormal luminance and chroma."""
+    matrix = images.new_tensor(_OPPONENT[images.shape[1]])
+    return _mix(matrix, images) / matrix.norm(dim=1)[:, None, None]
+
+
+def from_opponent(planes: Tensor) -> Tensor:
+    matrix = planes.new_tensor(_OPPONENT[planes.shape[1]])
+    return _mix(matrix.T, planes / matrix.norm(dim=1)[:, None, None])
+
+
+def _mix(matrix: Tensor, planes: Tensor) -> Tensor:
+    # Not a matrix product, which autocast and TF32 would run in low precision.
+    total = matrix[:, 0, None, None] * planes[:, :1]
+    for channel in range(1, len(matrix)):
+        total = torch.addcmul(total, matrix[:, channel, None, None], planes[:, channel, None])
+    return total

@@ -1,0 +1,36 @@
+"""Thresholds with a stated false-alarm rate."""
+
+import math
+from fractions import Fraction
+
+from torch import Tensor
+
+from advsieve.errors import InputError
+
+
+def _rate(false_alarm: float) -> Fraction:
+    if not 0 < false_alarm < 1:
+        raise InputError(f"false_alarm must lie between 0 and 1, not {false_alarm:g}. For 2% use 0.02.")
+    return Fraction(false_alarm).limit_denominator(10**9)
+
+
+def images_needed(false_alarm: float) -> int:
+    return math.ceil(1 / _rate(false_alarm)) - 1
+
+
+def check_calibration_size(count: int, false_alarm: float) -> None:
+    if count < images_needed(false_alarm):
+        raise InputError(
+            f"false_alarm={false_alarm:g} needs at least {images_needed(false_alarm)} clean calibration "
+            f"images, and there are {count}. Give more images, or raise false_alarm."
+        )
+
+
+def conformal_threshold(clean_scores: Tensor, false_alarm: float) -> float:
+    """The ⌈(n + 1)(1 − rate)⌉-th smallest of n held-out clean scores.
+
+    A new clean image scores strictly above it with a probability of at most `false_alarm`.
+    """
+    check_calibration_size(len(clean_scores), false_alarm)
+    rank = math.ceil((len(clean_scores) + 1) * (1 - _rate(false_alarm)))
+    return float(clean_scores.kthvalue(rank).values)

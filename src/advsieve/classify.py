@@ -1,0 +1,55 @@
+"""Calling a network that someone else owns: in eval mode, on its device, in batches that fit."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from advsieve.errors import InputError
+
+
+def device_of(module: nn.Module, otherwise: torch.device) -> torch.device:
+    return next((tensor.device for tensor in chain(module.parameters(), module.buffers())), otherwise)
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Eval mode for a while, so that batch statistics and dropout cannot change an answer."""
+    training = [part for part in module.modules() if part.training]
+    if training:
+        module.eval()
+    try:
+        yield
+    finally:
+        for part in training:
+            part.training = True
+
+
+def batch_size_for(images: Tensor) -> int:
+    """Batches that stay in a CPU's cache, or fill a GPU."""
+    pixels = 2**24 if images.is_cuda else 2**17
+    return max(1 if images.shape[2] > 512 else 8, pixels // (images.shape[2] * images.shape[3]))
+
+
+def in_batches(function: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+    return torch.cat([function(batch) for batch in images.split(batch_size_for(images))])
+
+
+def logits_of(classifier: nn.Module, images: Tensor) -> Tensor:
+    logits = classifier(images)
+    if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != len(images):
+        raise InputError("A classifier must return one row of logits per image. Wrap yours so that it does.")
+    return logits
+
+
+@torch.no_grad()
+def predict(classifier: nn.Module, images: Tensor) -> Tensor:
+    """The (N,) labels of float images, on the images' device."""
+    if not len(images):
+        return images.new_empty(0, dtype=torch.long)
+    device = device_of(classifier, images.device)
+    with evaluating(classifier):
+        labels = in_batches(lambda batch: logits_of(classifier, batch.to(device)).argmax(1), images)
+    return labels.to(images.device)

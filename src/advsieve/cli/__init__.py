@@ -1,0 +1,1 @@
+"""The command line: Hydra's config in, stage calls out."""

@@ -1,0 +1,140 @@
+"""`evaluate.py`: guard, attacks, one verdict per image, metrics and reports."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from advsieve import bundle
+from advsieve.calibration import check_calibration_size
+from advsieve.cli.session import announce, latest_guard, tracked
+from advsieve.cli.settings import DetectorSettings, EvaluateSettings
+from advsieve.data.source import UNLABELLED, ImageSet
+from advsieve.data.splits import Splits, open_splits
+from advsieve.detectors import DETECTORS
+from advsieve.errors import InputError
+from advsieve.guard import Guard
+from advsieve.loops.runtime import Runtime, is_main_process
+from advsieve.report.evaluation import Evaluation
+from advsieve.report.publish import publish
+from advsieve.stages.attack import classify_set
+from advsieve.stages.classifier import pretrained_classifier
+from advsieve.stages.detector import calibrate, false_alarm_for, fit_detector, make_detector
+from advsieve.stages.score import judge_guard
+
+
+def run(values: dict[str, Any], folder: Path) -> None:
+    settings = EvaluateSettings.parse(values)
+    dataset = settings.dataset
+    if {"clean", "worst_case"} & set(settings.suite.attacks):
+        raise InputError("An attack cannot be called clean or worst_case. Give it another name.")
+    guard, to_fit, to_calibrate = _choose_guard(settings)
+    false_alarm = guard.about.get("false_alarm")
+    splits = _open_splits(settings, guard, held_out=to_fit or (to_calibrate and false_alarm is not None))
+    if to_calibrate and false_alarm is not None:
+        check_calibration_size(len(splits.calibration), false_alarm)
+    test = splits.test.load(settings.limit)
+    guard.check_shape(test.images)
+    announce(f"Judging {len(test.names):,} of {len(splits.test):,} test images of {dataset.name}.")
+
+    with tracked("evaluate", settings, folder) as (runtime, tracker):
+        guard.detector.reseed(settings.seed)
+        if to_fit:
+            defence = splits.defence.load()
+            pairs = defence.images, _labels(runtime, guard, defence)
+            fit_detector(runtime, guard.detector, guard.classifier, settings.pgd(settings.attack), pairs)
+        if to_calibrate:
+            clean = test.images[:0] if false_alarm is None else splits.calibration.load().images
+            guard.threshold = calibrate(runtime, guard.detector, clean, false_alarm)
+        attacks = {name: settings.pgd(each) for name, each in settings.suite.attacks.items()}
+        judged = judge_guard(runtime, guard, attacks, test.images, _labels(runtime, guard, test))
+        if not is_main_process():
+            return
+
+        setup = {
+            "dataset": dataset.name,
+            "detector": next(name for name, kind in DETECTORS.items() if type(guard.detector) is kind),
+            "detector_options": guard.detector.config,
+            "threshold": guard.threshold,
+            "purifier": guard.purifier is not None,
+            "guard": guard.about,
+            "settings": settings.model_dump(mode="json"),
+        }
+        described = {
+            name: each.model_dump() | {"eps": attacks[name].budget.eps, "budget": str(attacks[name].budget)}
+            for name, each in settings.suite.attacks.items()
+        }
+        outcomes = {name: each.outcomes for name, each in judged.items()}
+        examples = {name: (each.examples, each.purified) for name, each in judged.items()}
+        notes = _notes(settings, guard, test, to_calibrate)
+        publish(Evaluation(setup, described, test.names, outcomes, examples, notes), folder, tracker)
+
+
+def _choose_guard(settings: EvaluateSettings) -> tuple[Guard, bool, bool]:
+    """The guard, whether its detector is still to be fitted, and whether its threshold is still to be set."""
+    dataset, wanted = settings.dataset, settings.detector
+    if settings.guard is None and dataset.pretrained:
+        classifier = pretrained_classifier(
+            settings.classifier.name or dataset.pretrained, settings.classifier.weights
+        )
+        wanted = wanted or DetectorSettings(name="shuffle")
+        detector = make_detector(wanted.name, classifier, wanted.options)
+        about = {
+            "classifier": classifier.config["name"],
+            "false_alarm": false_alarm_for(detector, settings.false_alarm),
+        }
+        return Guard(classifier, detector, float("nan"), about=about), detector.learns, True
+
+    if settings.classifier.weights or settings.classifier.name != dataset.pretrained:
+        raise InputError(
+            "A trained guard brings its own classifier. Pass classifier.weights to train.py instead."
+        )
+    folder = settings.guard or latest_guard(dataset.name, settings.data_dir)
+    guard = bundle.load(folder)
+    announce(f"Guard: {folder}")
+    guard.about["folder"] = str(folder)
+    if dataset.part_of and guard.about.get("dataset") == dataset.part_of:
+        raise InputError(
+            f"This guard was trained on {dataset.part_of}, which includes the test images of {dataset.name}. "
+            f"Use dataset={dataset.part_of}."
+        )
+    detector = (
+        guard.detector if wanted is None else make_detector(wanted.name, guard.classifier, wanted.options)
+    )
+    if type(detector) is type(guard.detector) and detector.config == guard.detector.config:
+        if settings.false_alarm is not None:
+            guard.about["false_alarm"] = settings.false_alarm
+        return guard, False, settings.false_alarm is not None
+    guard.detector, guard.about["false_alarm"] = detector, false_alarm_for(detector, settings.false_alarm)
+    return guard, detector.learns, True
+
+
+def _open_splits(settings: EvaluateSettings, guard: Guard, held_out: bool) -> Splits:
+    dataset = settings.dataset
+    sizes = {"defence": dataset.defence, "calibration": dataset.calibration}
+    if guard.about.get("dataset") == dataset.name:
+        # Other sizes than the guard's own would reach into the images that trained its classifier.
+        sizes = {name: guard.about["splits"][name] for name in sizes}
+    return open_splits(dataset.name, settings.data_dir, *(size * held_out for size in sizes.values()))
+
+
+def _labels(runtime: Runtime, guard: Guard, images: ImageSet) -> Tensor:
+    unlabelled = (images.labels == UNLABELLED).all()
+    return classify_set(runtime, guard.classifier, images.images) if unlabelled else images.labels
+
+
+def _notes(settings: EvaluateSettings, guard: Guard, test: ImageSet, calibrated_here: bool) -> list[str]:
+    notes = []
+    if (test.labels == UNLABELLED).all():
+        notes.append(
+            "These images are model-labelled, so the bare accuracy on clean ones is 100% by construction."
+        )
+    if guard.about.get("false_alarm") is None:
+        notes.append("The threshold is the paper's rule, and is not calibrated.")
+    elif calibrated_here and settings.dataset.name == "photos":
+        notes.append(
+            "The threshold was set on crops of six other photos, so its false-alarm rate may not carry over."
+        )
+    if guard.purifier is None:
+        notes.append("This guard has no purifier, so flagged images keep the bare classifier's label.")
+    return notes

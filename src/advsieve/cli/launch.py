@@ -1,0 +1,145 @@
+"""Handing the arguments to Hydra, with its errors turned into short messages."""
+
+import difflib
+import re
+import sys
+from collections.abc import Iterator
+from importlib import import_module
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, NoReturn
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from advsieve.errors import InputError
+
+_CONFIG = "advsieve.conf"
+_PATH_KEYS = ("data_dir", "output_dir", "guard", "classifier.weights")
+
+
+def stop(error: Exception) -> NoReturn:
+    mend = " Check the path, its permissions and the free space." if isinstance(error, OSError) else ""
+    print(f"error: {error}{mend and '.'}{mend}", file=sys.stderr)
+    sys.exit(2)
+
+
+def run_with_hydra(command: str, arguments: list[str]) -> None:
+    sweeping = bool({"-m", "--multirun"} & set(arguments))
+    arguments = [_quoted_if_path(argument, sweeping) for argument in arguments]
+    if not any(argument.startswith("-") for argument in arguments):
+        arguments += _dataset_of_guard(arguments) if command == "evaluate" else []
+        _check(command, arguments)
+    typed = sys.argv
+
+    @hydra.main(config_path=f"pkg://{_CONFIG}", config_name=command, version_base="1.3")
+    def job(config: DictConfig) -> None:
+        # Lightning starts the other processes with the command as it was typed.
+        sys.argv = typed
+        try:
+            values = OmegaConf.to_container(config, resolve=True)
+            import_module(f"advsieve.cli.{command}").run(values, Path(HydraConfig.get().runtime.output_dir))
+        except (InputError, OSError) as error:
+            stop(error)
+
+    sys.argv = [typed[0], *arguments]
+    try:
+        job()
+    finally:
+        sys.argv = typed
+
+
+def _quoted_if_path(argument: str, sweeping: bool) -> str:
+    """Hydra's grammar would refuse commas and accents in a path, and read `2024` as a number."""
+    key, _, value = argument.partition("=")
+    if key not in _PATH_KEYS or value in ("", "null") or value[0] in "'\"" or (sweeping and "," in value):
+        return argument
+    path = str(Path(value).expanduser()).replace("${", "\\${")
+    return f"{key}='" + re.sub(r"(\\*)('|$)", lambda match: match[1] * 2 + (match[2] and "\\'"), path) + "'"
+
+
+def _dataset_of_guard(arguments: list[str]) -> list[str]:
+    """A guard that is given without a data set is judged on its own."""
+    keys = {argument.partition("=")[0] for argument in arguments}
+    if (
+        "guard" not in keys
+        or "dataset" in keys
+        or not (folder := _check("evaluate", arguments, ["guard"]).guard)
+    ):
+        return []
+    from advsieve.bundle import read_manifest
+
+    dataset = read_manifest(str(folder)).get("about", {}).get("dataset")
+    if dataset not in _options("dataset"):
+        raise InputError(
+            f"The guard in {folder} names no data set. Say which to judge it on with dataset=NAME."
+        )
+    return [f"dataset={dataset}"]
+
+
+def _check(command: str, arguments: list[str], only: list[str] | None = None) -> DictConfig:
+    """Compose the config once, to explain a mistake before Hydra suggests adding the mistyped key."""
+    groups = [entry.name for entry in files(_CONFIG).iterdir() if entry.is_dir() and _options(entry.name)]
+    pairs = [argument.partition("=") for argument in arguments]
+    if only is not None:
+        arguments = ["".join(pair) for pair in pairs if pair[0] in only]
+    for key, equals, value in pairs:
+        if not equals and not key.startswith("~"):
+            raise InputError(
+                f"Cannot read {key!r}. Write each setting as KEY=VALUE, with no spaces around the =."
+            )
+        if key in groups and value not in _options(key):
+            raise InputError(f"There is no {key} {value!r}. Choose from: {', '.join(_options(key))}.")
+
+    with hydra.initialize_config_module(_CONFIG, version_base="1.3"):
+        try:
+            config = hydra.compose(command, arguments)
+            OmegaConf.to_container(config, resolve=True)
+            return config
+        except OverrideParseException as error:
+            mend = "Put quotes around the value and the whole setting: 'KEY=\"a,b\"'."
+            raise InputError(f"Cannot read {error.override!r}. {mend}") from error
+        except (HydraException, OmegaConfBaseException) as error:
+            cause = str(error).splitlines()[0]
+        chosen = ["".join(pair) for pair in pairs if pair[0] in groups and _takes(command, pair[0])]
+        known = [
+            *_keys(OmegaConf.to_container(hydra.compose(command, chosen))),
+            *filter(lambda group: _takes(command, group), groups),
+        ]
+    for key, _, _ in pairs:
+        if key not in known and not key.startswith(("+", "~", "hydra")):
+            raise InputError(f"{command} has no setting {key!r}. {_suggestion(key, known)}")
+    raise InputError(
+        f"{cause} {'To sweep over values add --multirun. ' if 'Ambiguous' in cause else ''}See --help."
+    )
+
+
+def _suggestion(key: str, known: list[str]) -> str:
+    if key.startswith("detector.") and "detector.name" not in known:
+        return "Name the detector too, as in detector=shuffle."
+    close = difflib.get_close_matches(key, known, 1) or [name for name in known if name.endswith(f".{key}")]
+    return f"Did you mean {close[0]}?" if close else "Add --help to see them all."
+
+
+def _takes(command: str, group: str) -> bool:
+    defaults = OmegaConf.create((files(_CONFIG) / f"{command}.yaml").read_text(encoding="utf-8")).defaults
+    return any(
+        group == str(name).split()[-1]
+        for entry in defaults
+        if entry != "_self_" and not isinstance(entry, str)
+        for name in entry
+    )
+
+
+def _options(group: str) -> list[str]:
+    names = (entry.name for entry in (files(_CONFIG) / group).iterdir())
+    return sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
+
+
+def _keys(values: Any, prefix: str = "") -> Iterator[str]:
+    for key, value in values.items() if isinstance(values, dict) else ():
+        yield f"{prefix}{key}"
+        yield from _keys(value, f"{prefix}{key}.")

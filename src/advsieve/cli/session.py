@@ -1,0 +1,58 @@
+"""What both commands set up: the runtime, the logs, and the record of the latest guard."""
+
+import os
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from advsieve.bundle import MANIFEST
+from advsieve.cli.settings import Settings
+from advsieve.errors import InputError
+from advsieve.files import write_atomically
+from advsieve.loops.runtime import Runtime, is_main_process
+from advsieve.report.tracker import Tracker
+from advsieve.report.wandb_run import WandbRun
+from advsieve.store import Store, cache_folder, fingerprint
+
+
+@contextmanager
+def tracked(job: str, settings: Settings, folder: Path) -> Iterator[tuple[Runtime, Tracker]]:
+    logger, wandb = settings.logger, None
+    if is_main_process() and logger.name == "wandb" and logger.mode != "disabled":
+        wandb = WandbRun(
+            folder, job, settings.model_dump(mode="json"), logger.mode, logger.project, logger.entity
+        )
+    with Tracker(folder if is_main_process() else None, wandb) as tracker:
+        store = Store(cache_folder() / "stages")
+        yield (
+            Runtime(**settings.trainer.model_dump(), seed=settings.seed, store=store, log=tracker.metrics),
+            tracker,
+        )
+
+
+def announce(message: str) -> None:
+    if is_main_process():
+        print(message, flush=True)
+
+
+def _latest_record(dataset: str) -> Path:
+    # By working directory, so that one project never picks up another's guard.
+    return cache_folder() / "latest" / f"{dataset}-{fingerprint(str(Path.cwd()))}.txt"
+
+
+def remember_guard(dataset: str, folder: Path) -> None:
+    write_atomically(_latest_record(dataset), bytes(folder.resolve()))
+
+
+def latest_guard(dataset: str, data_dir: Path | None) -> Path:
+    """The newest guard for this data set that was trained from the working directory."""
+    manifests = list(Path("outputs", "train", dataset).rglob(MANIFEST))
+    if (record := _latest_record(dataset)).is_file():
+        manifests.append(Path(os.fsdecode(record.read_bytes()), MANIFEST))
+    if found := [manifest for manifest in manifests if manifest.is_file()]:
+        return max(found, key=lambda manifest: manifest.stat().st_mtime).parent
+    where = "" if data_dir is None else " " + shlex.quote(f"data_dir={data_dir}")
+    raise InputError(
+        f"There is no guard for {dataset} yet. Pass guard=DIR, or train one with: python train.py dataset={dataset}{where}"
+    )

@@ -1,0 +1,82 @@
+"""Disjoint splits by source image. They do not depend on a run's seed, so every run agrees on them."""
+
+from dataclasses import dataclass
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+
+from advsieve.data import imagenet, mnist, photos
+from advsieve.data.locate import PUBLIC_SETS, open_public_set, reading
+from advsieve.data.source import Source
+from advsieve.errors import InputError
+
+_MNIST5K_TEST = 1000
+
+
+@dataclass(frozen=True)
+class Splits:
+    """`train` teaches the classifiers, `defence` the regressor and detector; `calibration` sets the threshold."""
+
+    train: Source
+    defence: Source
+    calibration: Source
+    test: Source
+
+    def __post_init__(self) -> None:
+        for (first, one), (second, other) in combinations(vars(self).items(), 2):
+            if shared := set(one.names) & set(other.names):
+                raise InputError(
+                    f"{min(shared)} is in both the {first} and the {second} split. Remove one copy."
+                )
+
+
+def open_splits(name: str, data_dir: Path | None, defence: int, calibration: int) -> Splits:
+    """Hold out this many images for the defence and calibration splits, each in a fixed random order."""
+    if data_dir is not None and not data_dir.exists():
+        raise InputError(f"data_dir={data_dir} does not exist. Give the folder that holds the data.")
+    if name == "photos":
+        return _photo_splits(defence, calibration)
+    if name == "imagenet":
+        if data_dir is None:
+            raise InputError(
+                "ImageNet cannot be downloaded. Pass data_dir=FOLDER, with wnid folders or tars of them."
+            )
+        with reading(name, data_dir):
+            pool = _shuffled(imagenet.read_folders(data_dir))
+        defence, calibration = min(defence, len(pool) // 3), min(calibration, len(pool) // 3)
+        # Test images come first, so that they are the same whether or not any are held out.
+        test, *held_out = _cut(pool, len(pool) - defence - calibration, defence, calibration)
+        return Splits(held_out[2], held_out[0], held_out[1], test)
+
+    if name == "mnist5k":
+        test, pool = _cut(_shuffled(mnist.read_embedded()), _MNIST5K_TEST)
+    elif name in PUBLIC_SETS:
+        pool, test = map(_shuffled, open_public_set(name, data_dir))
+    else:
+        raise InputError(
+            f"There is no data set {name!r}. Choose from: mnist5k, {', '.join(PUBLIC_SETS)}, photos, imagenet."
+        )
+    # A small copy of a data set still leaves most of its images to the classifier.
+    calibrating, defending, train = _cut(pool, min(calibration, len(pool) // 4), min(defence, len(pool) // 4))
+    return Splits(train, defending, calibrating, test)
+
+
+def _photo_splits(defence: int, calibration: int) -> Splits:
+    """There are too few photos to calibrate on, so held-out ones are cut into crops."""
+    test = photos.read_photos(photos.SCENES if defence or calibration else photos.SCENES + photos.OTHERS)
+    held_out = (
+        photos.read_photos(photos.OTHERS[::2], defence),
+        photos.read_photos(photos.OTHERS[1::2], calibration),
+    )
+    return Splits(test.select([]), *held_out, test)
+
+
+def _shuffled(source: Source) -> Source:
+    # NumPy keeps the legacy generator's stream the same in every version.
+    return source.select(np.random.RandomState(0).permutation(len(source)).tolist())
+
+
+def _cut(source: Source, *sizes: int) -> list[Source]:
+    """Consecutive parts of these sizes, and then the rest."""
+    return [source.select(part.tolist()) for part in np.split(np.arange(len(source)), np.cumsum(sizes))]

@@ -1,0 +1,26 @@
+"""The NSS detector: attacks disturb natural-scene statistics."""
+
+from torch import Tensor
+
+from advsieve.classify import in_batches
+from advsieve.detectors.base import Detector
+from advsieve.detectors.svm import KernelSvm
+from advsieve.images import as_images
+from advsieve.ops.nss import nss_features
+
+
+class NssDetector(Detector):
+    """The score is an SVM's decision value on the 18 NSS features. The paper's kernel is `sigmoid`."""
+
+    learns = True
+
+    def __init__(self, kernel: str = "sigmoid") -> None:
+        super().__init__()
+        self.config = {"kernel": kernel}
+        self.svm = KernelSvm(kernel)
+
+    def fit(self, clean: Tensor, attacked: Tensor) -> None:
+        self.svm.fit(nss_features(clean), nss_features(attacked))
+
+    def score(self, images: Tensor) -> Tensor:
+        return in_batches(lambda batch: self.svm(nss_features(batch)), as_images(images))

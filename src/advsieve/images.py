@@ -1,0 +1,87 @@
+"""What counts as a batch of images, and how a picture file becomes one."""
+
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from advsieve.errors import InputError
+
+RANGE_TOLERANCE = 1e-5
+MAX_PIXELS = 100_000_000
+
+
+def as_float(images: Tensor) -> Tensor:
+    """Check an N×C×H×W batch of any range; uint8 is scaled to [0, 1], and only float64 stays wide."""
+    if not isinstance(images, Tensor):
+        raise InputError(f"Images must be a tensor, not {type(images).__name__}. Use torch.as_tensor.")
+    if images.ndim != 4 or images.shape[1] not in (1, 3) or 0 in images.shape[2:]:
+        raise InputError(
+            f"Images must be N×C×H×W with 1 or 3 channels, not {tuple(images.shape)}. "
+            "Use images[None] for a single image, and images.permute(0, 3, 1, 2) for N×H×W×C."
+        )
+    if images.dtype == torch.uint8:
+        return images / 255
+    if not images.is_floating_point():
+        raise InputError(f"Images must be float in [0, 1] or uint8, not {images.dtype}. Convert them.")
+    if len(images) and not all(bound.isfinite() for bound in images.detach().aminmax()):
+        raise InputError("The images hold NaN or infinity. Replace those values (torch.nan_to_num).")
+    return images if images.dtype == torch.float64 else images.float()
+
+
+def as_images(images: Tensor) -> Tensor:
+    """Check a batch and return it as float32 in [0, 1]."""
+    images = as_float(images).float()
+    low, high = images.detach().aminmax() if len(images) else (0.0, 1.0)
+    if low < -RANGE_TOLERANCE or high > 1 + RANGE_TOLERANCE:
+        raise InputError(
+            f"Images must lie in [0, 1], but these span {low:.3g} to {high:.3g}. "
+            "Divide 0–255 values by 255, and move any normalisation inside the classifier."
+        )
+    return images.clamp(0, 1) if low < 0 or high > 1 else images
+
+
+def as_labels(labels: Tensor, count: int) -> Tensor:
+    """Check that there is one class index per image."""
+    labels = torch.as_tensor(labels)
+    if labels.shape != (count,) or (count and (labels.is_floating_point() or labels.min() < 0)):
+        raise InputError(
+            f"Labels must be {count} class indices, one per image, not {labels.dtype} of shape "
+            f"{tuple(labels.shape)}. For one-hot labels use labels.argmax(1)."
+        )
+    return labels.long()
+
+
+def to_uint8(images: Tensor) -> Tensor:
+    """Round to the nearest grey level, as saving to a PNG would."""
+    if images.dtype == torch.uint8:
+        return images
+    return (images.detach() * 255).round().clamp(0, 255).to(torch.uint8)
+
+
+def read_image(path: str | Path | IO[bytes], name: str | None = None) -> Tensor:
+    """Read a picture upright, as C×H×W float in [0, 1] with C = 1 or 3. Alpha is dropped.
+
+    `name` is what errors call a file that is given as a stream.
+    """
+    try:
+        with Image.open(path) as picture:
+            if picture.width * picture.height > MAX_PIXELS:
+                raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
+            pixels = _pixels(ImageOps.exif_transpose(picture))
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"Cannot read the image {name or path}: {error}. Replace or remove it.") from error
+    return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1).contiguous()
+
+
+def _pixels(picture: Image.Image) -> np.ndarray:
+    # Pillow's own conversion to 8 bits clips deep grey pictures instead of scaling them.
+    if picture.mode.startswith("I"):
+        return np.array(picture, dtype=np.float32) / 65535
+    if picture.mode == "F":
+        return np.array(picture, dtype=np.float32)
+    grey = Image.getmodebase(picture.mode) == "L"
+    return np.array(picture.convert("L" if grey else "RGB"), dtype=np.float32) / 255

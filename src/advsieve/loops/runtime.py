@@ -1,0 +1,109 @@
+"""Where and how loops run."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from lightning_fabric.utilities.exceptions import MisconfigurationException
+from lightning_fabric.utilities.rank_zero import rank_zero_only
+from pytorch_lightning import Callback, Trainer
+from tqdm import tqdm
+
+from advsieve.errors import InputError
+from advsieve.store import Store
+
+
+def is_main_process() -> bool:
+    return rank_zero_only.rank == 0  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """`precision` is for training classifiers alone: attacks and verdicts are always float32."""
+
+    accelerator: str = "auto"
+    devices: int | list[int] = 1
+    num_nodes: int = 1
+    precision: str = "auto"
+    progress: bool = True
+    seed: int = 0
+    store: Store = field(default_factory=lambda: Store(None))
+    log: Callable[[Mapping[str, float]], None] = lambda metrics: None
+
+    @property
+    def device_type(self) -> str:
+        # Apple's MPS has no float64, which the NSS features need.
+        if self.accelerator == "auto":
+            return "cuda" if torch.cuda.is_available() else "cpu"
+        return "cuda" if self.accelerator == "gpu" else self.accelerator
+
+    @property
+    def processes(self) -> int:
+        return self.num_nodes * (self.devices if isinstance(self.devices, int) else len(self.devices))
+
+    def training_precision(self) -> str:
+        """bfloat16 only on hardware that has it, as elsewhere it is many times slower than float32."""
+        if self.precision != "auto":
+            return self.precision
+        if self.device_type == "cuda":
+            native = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+        else:
+            from llvmlite.binding import get_host_cpu_features
+
+            native = get_host_cpu_features().get("avx512bf16", False)
+        return "bf16-mixed" if native else "32-true"
+
+    @contextmanager
+    def trainer(self, title: str, steps: int, **options: Any) -> Iterator[Trainer]:
+        """A quiet Trainer with one progress bar over its `steps` batches."""
+        hidden = not (self.progress and is_main_process())
+        bar = tqdm(desc=title, total=steps, disable=hidden, mininterval=0.2 if sys.stderr.isatty() else 30)
+        with _quiet_lightning(), bar:
+            try:
+                trainer = Trainer(
+                    accelerator=self.device_type,
+                    devices=self.devices,
+                    num_nodes=self.num_nodes,
+                    strategy="ddp" if self.processes > 1 else "auto",
+                    callbacks=[_Progress(bar)],
+                    logger=False,
+                    enable_checkpointing=False,
+                    enable_progress_bar=False,
+                    enable_model_summary=False,
+                    num_sanity_val_steps=0,
+                    **options,
+                )
+            except (MisconfigurationException, ValueError) as error:
+                raise InputError(f"{error} Change the trainer settings.") from error
+            yield trainer
+
+
+class _Progress(Callback):
+    def __init__(self, bar: tqdm) -> None:
+        self.bar = bar
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        self.bar.update()
+
+    on_test_batch_end = on_train_batch_end
+
+
+@contextmanager
+def _quiet_lightning() -> Iterator[None]:
+    """Hide its banner and its advice on loader workers, which do not help with data held in memory."""
+    loggers = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
+    levels = [logger.level for logger in loggers]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="(pytorch_lightning|lightning_fabric)")
+        try:
+            for logger in loggers:
+                logger.setLevel(logging.WARNING)
+            yield
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)

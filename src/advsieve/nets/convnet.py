@@ -1,0 +1,43 @@
+"""The classifier that `train.py` trains."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+
+def _convolution(inputs: int, outputs: int, pool: bool) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
+        # Pooling first leaves a quarter of the values to normalise.
+        nn.MaxPool2d(2) if pool else nn.Identity(),
+        nn.BatchNorm2d(outputs),
+        nn.ReLU(inplace=True),
+    )
+
+
+class _Stage(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.shrink = _convolution(inputs, outputs, pool=True)
+        self.refine = _convolution(outputs, outputs, pool=False)
+
+    def forward(self, features: Tensor) -> Tensor:
+        features = self.shrink(features)
+        return features + self.refine(features)
+
+
+class ConvNet(nn.Module):
+    """A small residual network from [0, 1] images to logits; each width halves the resolution."""
+
+    def __init__(self, channels: int, classes: int, widths: Sequence[int]) -> None:
+        super().__init__()
+        self.config = {"channels": channels, "classes": classes, "widths": list(widths)}
+        self.stages = nn.Sequential(*map(_Stage, [channels, *widths], widths))
+        self.head = nn.Linear(widths[-1], classes)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = self.stages((images - 0.5) * 4)
+        # Small logits keep the first steps stable at a high learning rate.
+        return self.head(features.amax((2, 3))) / 8

@@ -1,0 +1,1 @@
+"""Purifiers: modules from images to images, one method a file."""

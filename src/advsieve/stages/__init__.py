@@ -1,0 +1,1 @@
+"""The steps of training and evaluation: typed arguments in, artefacts out."""

@@ -1,0 +1,27 @@
+"""Stored attack sets, and the classifier's labels for a set of images."""
+
+from torch import Tensor, nn
+
+from advsieve.attacks.base import Attack, Attacked, run_attack
+from advsieve.classify import predict
+from advsieve.loops.runtime import Runtime
+from advsieve.loops.shards import map_shards
+from advsieve.store import Tensors
+
+
+def attack_set(
+    runtime: Runtime, title: str, attack: Attack, classifier: nn.Module, images: Tensor, labels: Tensor
+) -> Attacked:
+    def work(images: Tensor, labels: Tensor) -> Tensors:
+        return run_attack(attack, classifier, images, labels, runtime.seed)._asdict()
+
+    return Attacked(
+        **map_shards(runtime, title, work, classifier, (images, labels), ("attacks", (attack, runtime.seed)))
+    )
+
+
+def classify_set(runtime: Runtime, classifier: nn.Module, images: Tensor) -> Tensor:
+    def work(images: Tensor) -> Tensors:
+        return {"label": predict(classifier, images / 255)}
+
+    return map_shards(runtime, "Classifying", work, classifier, (images,))["label"]

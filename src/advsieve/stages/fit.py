@@ -1,0 +1,55 @@
+"""From a classifier and clean images to a guard."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from advsieve.attacks.pgd import Pgd
+from advsieve.detectors import Detector
+from advsieve.guard import Guard
+from advsieve.loops.datamodule import Pairs
+from advsieve.loops.runtime import Runtime
+from advsieve.stages.detector import calibrate, fit_detector
+from advsieve.stages.labels import PurifierPlan, label_lambdas
+from advsieve.stages.recovery import RecoveryPlan, fit_recovery
+from advsieve.stages.regressor import RegressorPlan, fit_purifier
+
+_CURVE_IMAGES = 1000
+
+
+@dataclass(frozen=True)
+class RepairPlan:
+    purifier: PurifierPlan
+    regressor: RegressorPlan
+    recovery: RecoveryPlan | None
+
+
+def fit_guard(
+    runtime: Runtime,
+    classifier: nn.Module,
+    detector: Detector,
+    attack: Pgd,
+    false_alarm: float | None,
+    repair: RepairPlan | None,
+    train: Pairs,
+    defence: Pairs,
+    calibration: Tensor,
+) -> Guard:
+    """Images are uint8 on the CPU. With no `false_alarm`, the detector's published rule stands."""
+    eps = attack.budget.eps
+    about: dict[str, Any] = {"eps": eps, "false_alarm": false_alarm}
+    purifier = recovery = None
+    if repair is not None:
+        labels = label_lambdas(runtime, classifier, repair.purifier, eps, defence)
+        purifier, about["lambda_choices"] = fit_purifier(
+            runtime, classifier, labels, repair.purifier, repair.regressor
+        )
+        about |= {"lambda_pairs": len(labels.lam), "lambda_pairs_repaired": int(labels.repaired.sum())}
+        if repair.recovery is not None:
+            watched = labels.attacked[:_CURVE_IMAGES], labels.label[:_CURVE_IMAGES]
+            attacks = repair.purifier.attacks(eps)
+            recovery = fit_recovery(runtime, classifier, purifier, repair.recovery, attacks, train, watched)
+    fit_detector(runtime, detector, classifier, attack, defence)
+    threshold = calibrate(runtime, detector, calibration, false_alarm)
+    return Guard(classifier, detector, threshold, purifier, recovery, defence[0].shape[1:], about)

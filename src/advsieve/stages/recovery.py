@@ -1,0 +1,72 @@
+"""The recovery classifier: a copy of the classifier, fine-tuned on purified images."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from advsieve.attacks.pgd import Pgd
+from advsieve.errors import InputError
+from advsieve.images import to_uint8
+from advsieve.loops.datamodule import Pairs
+from advsieve.loops.runtime import Runtime
+from advsieve.loops.shards import map_shards
+from advsieve.loops.training import ClassifierModule, Recipe, fit
+from advsieve.stages.attack import attack_set
+from advsieve.store import Tensors
+
+# One image in this many is also shown clean, since false alarms reach the recovery classifier too.
+_CLEAN_EVERY = 3
+
+
+@dataclass(frozen=True)
+class RecoveryPlan:
+    """Attack up to this many training images, once each."""
+
+    images: int
+    training: Recipe
+
+    def __post_init__(self) -> None:
+        if self.images < 1:
+            raise InputError(
+                "recovery.images must be at least 1. For no recovery classifier use recovery=none."
+            )
+
+
+def fit_recovery(
+    runtime: Runtime,
+    classifier: nn.Module,
+    purifier: nn.Module,
+    plan: RecoveryPlan,
+    attacks: Sequence[Pgd],
+    train: Pairs,
+    validation: Pairs,
+) -> nn.Module:
+    """`validation` holds attacked images, and serves only the logged curves."""
+    clean, labels = (column[: plan.images] for column in train)
+    # With untargeted attacks alone, it could learn to read the label off the perturbation.
+    kinds = [replace(attack, targeted=targeted) for attack in attacks for targeted in (False, True)]
+    images, truths = [clean[::_CLEAN_EVERY]], [labels[::_CLEAN_EVERY]]
+    for index, attack in enumerate(kinds[: len(clean)]):
+        share = slice(index, None, len(kinds))
+        title = f"Attacking for recovery ({index + 1}/{len(kinds)})"
+        images.append(attack_set(runtime, title, attack, classifier, clean[share], labels[share]).images)
+        truths.append(labels[share])
+
+    def work(images: Tensor) -> Tensors:
+        return {"images": to_uint8(purifier(images))}
+
+    def purified(images: Tensor) -> Tensor:
+        return map_shards(runtime, "Purifying", work, purifier, (images,), ("purified", None))["images"]
+
+    recovery = copy.deepcopy(classifier).requires_grad_()
+    fit(
+        runtime,
+        ClassifierModule("recovery", recovery, plan.training, runtime.log),
+        (purified(torch.cat(images)), torch.cat(truths)),
+        (purified(validation[0]), validation[1]),
+        runtime.training_precision(),
+    )
+    return recovery
