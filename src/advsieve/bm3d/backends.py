@@ -1,7 +1,9 @@
 """Which implementation runs each step."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
@@ -10,7 +12,7 @@ from advsieve.bm3d import definition
 from advsieve.bm3d.profile import Jobs, Matches, Stage
 from advsieve.errors import InputError
 
-BACKENDS = ("auto", "numba", "torch", "package")
+BACKENDS = ("auto", "numba", "triton", "torch", "package")
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,27 @@ def check_backend(name: str) -> None:
 def choose_backend(name: str, images: Tensor, differentiable: bool = False) -> Backend:
     """The steps for these images. Gradients and float64 come from the definition's filter."""
     on_cpu = images.device.type == "cpu"
+    # The Triton kernels become CUDA's default once they have passed the tests on a GPU.
     if name == "torch" or (name == "auto" and not on_cpu):
         return _DEFINITION
-    if not on_cpu:
-        raise InputError(f"The numba back end needs images on the CPU, not {images.device}. Use 'auto'.")
-    from advsieve.bm3d.cpu import steps  # Numba is slow to import
+    if name == "triton":
+        kernels = _triton_backend(images)
+    elif on_cpu:
+        from advsieve.bm3d.cpu import steps  # Numba is slow to import
 
-    if differentiable or images.dtype == torch.float64:
-        return replace(_DEFINITION, match=steps.match)
-    return Backend(steps.match, steps.filter_groups, steps.score_candidates, 2**18, 2048**2)
+        kernels = Backend(steps.match, steps.filter_groups, steps.score_candidates, 2**18, 2048**2)
+    else:
+        raise InputError(f"The numba back end needs images on the CPU, not {images.device}. Use 'auto'.")
+    return (
+        replace(_DEFINITION, match=kernels.match)
+        if differentiable or images.dtype == torch.float64
+        else kernels
+    )
+
+
+def _triton_backend(images: Tensor) -> Backend:
+    if find_spec("triton") is None or not (images.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"):
+        raise InputError("The triton back end needs Triton, and images on a CUDA device. Use 'auto'.")
+    from advsieve.bm3d.gpu import steps
+
+    return Backend(steps.match, steps.filter_groups, steps.score_candidates, 2**22, 2048**2)

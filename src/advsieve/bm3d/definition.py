@@ -70,7 +70,7 @@ def _filter(
 
     # The block transform is linear, so estimates are summed per position and inverted once.
     estimates, weights = torch.zeros_like(spectra), spectra.new_zeros(len(spectra))
-    for size in (2**level for level in range(stage.group.bit_length())):
+    for size in stage.group_sizes:
         groups = torch.nonzero(sizes == size, as_tuple=True)
         plane, members = groups[0][:, None], all_members[groups][:, :size]
         row = plane * (height - BLOCK + 1) + (members >> ROW_SHIFT)

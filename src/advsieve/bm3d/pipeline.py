@@ -38,7 +38,9 @@ def channel_changes(images: Tensor, lam: Tensor, profile: Profile, backend: Back
     matches = backend.match(guides(luminance), profile.wiener)
     final = backend.filter_groups(noisy, basic, matches, jobs, profile.wiener)
 
-    changes = (final - noisy.index_select(0, jobs.noisy)) * (jobs.lam > 0)[:, None, None]
+    changes = final.sub_(noisy.index_select(0, jobs.noisy)).index_fill_(
+        0, torch.nonzero(jobs.lam == 0)[:, 0], 0
+    )
     return changes.unflatten(0, (count, -1))[..., :height, :width]
 
 

@@ -41,6 +41,10 @@ class Stage:
         return self.match_limits[0] * BLOCK**2, self.match_limits[1] * BLOCK**2
 
     @property
+    def group_sizes(self) -> list[int]:
+        return [2**level for level in range(self.group.bit_length())]
+
+    @property
     def reach(self) -> int:
         """How far from an output pixel the input can affect it."""
         return 2 * self.radius + BLOCK - 1
@@ -59,6 +63,7 @@ class Profile:
 
 PROFILES = {
     "standard": Profile(Stage("bior1.5", 3, 19, 16, (3000, 8000)), Stage("dct", 3, 19, 32, (400, 3500))),
+    "fast": Profile(Stage("bior1.5", 5, 15, 16, (3000, 8000)), Stage("dct", 4, 7, 16, (3000, 3500))),
 }
 
 

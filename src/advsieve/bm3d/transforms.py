@@ -52,17 +52,9 @@ def opponent_matrix(channels: int) -> np.ndarray:
 def to_opponent(images: Tensor) -> Tensor:
     """N×C×H×W colours to orthonormal luminance and chroma."""
     matrix = images.new_tensor(_OPPONENT[images.shape[1]])
-    return _mix(matrix, images) / matrix.norm(dim=1)[:, None, None]
+    return (matrix @ images.flatten(2)).div_(matrix.norm(dim=1)[:, None]).view(images.shape)
 
 
 def from_opponent(planes: Tensor) -> Tensor:
-    matrix = planes.new_tensor(_OPPONENT[planes.shape[1]])
-    return _mix(matrix.T, planes / matrix.norm(dim=1)[:, None, None])
-
-
-def _mix(matrix: Tensor, planes: Tensor) -> Tensor:
-    # Not a matrix product, which autocast and TF32 would run in low precision.
-    total = matrix[:, 0, None, None] * planes[:, :1]
-    for channel in range(1, len(matrix)):
-        total = torch.addcmul(total, matrix[:, channel, None, None], planes[:, channel, None])
-    return total
+    matrix = planes.new_tensor(opponent_matrix(planes.shape[1]).T)
+    return (matrix @ planes.flatten(2)).view(planes.shape)

@@ -9,14 +9,8 @@ from torch import Tensor
 from advsieve.classify import in_batches
 from advsieve.errors import InputError
 from advsieve.images import as_images
-from advsieve.ops.gaussian import gaussian_window, local_mean
-
-FEATURES = 18
-_LUMA = (0.299, 0.587, 0.114)
-# Keeps ratios, roots and their gradients finite on flat images.
-_TINY = 1e-12
-# In grey levels: far below what 8 bits can hold, and above float64's rounding.
-_FLAT = 1e-9
+from advsieve.ops.gaussian import local_mean
+from advsieve.ops.nss_constants import FLAT, TINY, WINDOW, luma_weights
 
 
 def nss_features(images: Tensor) -> Tensor:
@@ -28,48 +22,59 @@ def nss_features(images: Tensor) -> Tensor:
     images = as_images(images)
     if min(images.shape[2:]) < 2:
         raise InputError("NSS features need neighbouring pixels. Give images of at least 2×2.")
-    return in_batches(_features, images)
+    if images.device.type != "cpu" or (images.requires_grad and torch.is_grad_enabled()):
+        measured = in_batches(moments, images)
+    else:
+        from advsieve.ops import nss_kernel  # Numba is slow to import
+
+        measured = nss_kernel.moments(images)
+    return torch.cat([fit_ggd(measured[:, 0]), fit_aggd(measured[:, 1:]).flatten(1)], dim=1).float()
 
 
 def mscn(images: Tensor) -> Tensor:
     """N×H×W coefficients (I − μ) / (σ + 1) of the 0–255 luminance, under a 7×7 Gaussian of σ = 7/6."""
     # float32 leaves noise in flat regions, and its sign would count towards the one-sided variances.
-    weights = _LUMA if images.shape[1] == 3 else (1.0,)
-    luminance = (images.double() * images.new_tensor(weights, dtype=torch.float64)[:, None, None]).sum(
-        1
-    ) * 255
-    padded, window = F.pad(luminance, [3] * 4, mode="replicate"), gaussian_window(7, 7 / 6)
-    mean = local_mean(padded, window)
-    deviation = (local_mean(padded**2, window) - mean**2).clamp(min=_TINY).sqrt()
-    return (F.hardshrink(luminance - mean, _FLAT) / (deviation + 1)).float()
+    weights = images.new_tensor(luma_weights(images.shape[1]), dtype=torch.float64)
+    luminance = (images.double() * weights[:, None, None]).sum(1)
+    padded = F.pad(luminance, [len(WINDOW) // 2] * 4, mode="replicate")
+    mean = local_mean(padded, WINDOW)
+    deviation = (local_mean(padded**2, WINDOW) - mean**2).clamp(min=TINY).sqrt()
+    return (F.hardshrink(luminance - mean, FLAT) / (deviation + 1)).float()
 
 
-def _features(images: Tensor) -> Tensor:
+def moments(images: Tensor) -> Tensor:
+    """N×5×5: the `sample_moments` of the MSCN coefficients and of their four neighbour products."""
     field = mscn(images)
-    products = (
+    samples = (
+        field,
         field[:, :, :-1] * field[:, :, 1:],
         field[:, :-1] * field[:, 1:],
         field[:, :-1, :-1] * field[:, 1:, 1:],
         field[:, :-1, 1:] * field[:, 1:, :-1],
     )
-    return torch.cat([fit_ggd(field.flatten(1)), *(fit_aggd(each.flatten(1)) for each in products)], dim=1)
+    return torch.stack([sample_moments(each.flatten(1)) for each in samples], dim=1)
 
 
-def fit_ggd(samples: Tensor) -> Tensor:
-    """(shape, variance) of a zero-mean generalised Gaussian for each row, by moment matching."""
-    variance = samples.square().mean(1)
-    return torch.stack([_shape(samples.abs().mean(1) ** 2 / (variance + _TINY)), variance], dim=1)
+def sample_moments(samples: Tensor) -> Tensor:
+    """For each row, the means of |x|, x² below 0, x² above 0, and the shares below and above 0."""
+    terms = samples.abs(), samples.clamp(max=0) ** 2, samples.relu() ** 2, samples < 0, samples > 0
+    return torch.stack([term.float().mean(1) for term in terms], dim=1).double()
 
 
-def fit_aggd(samples: Tensor) -> Tensor:
+def fit_ggd(moments: Tensor) -> Tensor:
+    """(shape, variance) of a zero-mean generalised Gaussian, by matching `sample_moments`."""
+    variance = moments[..., 1] + moments[..., 2]
+    return torch.stack([_shape(moments[..., 0] ** 2 / (variance + TINY)), variance], dim=-1)
+
+
+def fit_aggd(moments: Tensor) -> Tensor:
     """(mean, shape, left variance, right variance) of an asymmetric one."""
-    squares = samples.square()
-    left, right = ((squares * side).sum(1) / side.sum(1).clamp(min=1) for side in (samples < 0, samples > 0))
-    left_scale, right_scale = (left + _TINY).sqrt(), (right + _TINY).sqrt()
-    skew = (left_scale / right_scale).double()
-    correction = ((skew**3 + 1) * (skew + 1) / (skew**2 + 1) ** 2).to(samples.dtype)
-    shape = _shape(samples.abs().mean(1) ** 2 / (squares.mean(1) + _TINY) * correction)
-    return torch.stack([(right_scale - left_scale) * _moment_ratio(shape).sqrt(), shape, left, right], dim=1)
+    size, below, above, share_below, share_above = moments.unbind(-1)
+    left, right = below / share_below.clamp(min=TINY), above / share_above.clamp(min=TINY)
+    left_scale, right_scale = (left + TINY).sqrt(), (right + TINY).sqrt()
+    skew = left_scale / right_scale
+    shape = _shape(size**2 / (below + above + TINY) * (skew**3 + 1) * (skew + 1) / (skew**2 + 1) ** 2)
+    return torch.stack([(right_scale - left_scale) * _moment_ratio(shape).sqrt(), shape, left, right], dim=-1)
 
 
 def _moment_ratio(shape: Tensor) -> Tensor:
@@ -87,7 +92,7 @@ def _shape_table() -> tuple[Tensor, Tensor]:
 def _shape(ratio: Tensor) -> Tensor:
     """Invert `_moment_ratio` over shapes 0.2 to 10, by interpolation so that it has a gradient."""
     ratios, shapes = (column.to(ratio.device) for column in _shape_table())
-    wanted = ratio.double().clamp(ratios[0], ratios[-1])
+    wanted = ratio.clamp(ratios[0], ratios[-1]).contiguous()
     above = torch.searchsorted(ratios, wanted.detach()).clamp(1, len(ratios) - 1)
     share = (wanted - ratios[above - 1]) / (ratios[above] - ratios[above - 1])
-    return torch.lerp(shapes[above - 1], shapes[above], share).to(ratio.dtype)
+    return torch.lerp(shapes[above - 1], shapes[above], share)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numba import prange
 
 from advsieve.bm3d.cpu.lanes import (
     WIDTH,
@@ -19,8 +20,15 @@ from advsieve.bm3d.cpu.lanes import (
 from advsieve.bm3d.cpu.spectra import AREA, analyse_blocks, analyse_line, synthesise_blocks, synthesise_line
 from advsieve.bm3d.profile import BLOCK, COLUMN_MASK, LAMBDA_PER_SIGMA, MIN_VARIANCE, ROW_SHIFT
 from advsieve.bm3d.transforms import KAISER
+from advsieve.threads import threaded
 
 _KAISER = KAISER.astype(np.float32)
+
+
+@threaded
+def filter_tiles_threaded(bounds: np.ndarray, arguments: tuple) -> None:
+    for thread in prange(len(bounds) - 1):
+        filter_tiles(bounds[thread], bounds[thread + 1], *arguments)
 
 
 @kernel

@@ -167,6 +167,20 @@ def lane(_: Any, vector: Any, index: Any) -> Any:
 
 
 @intrinsic
+def add_products(_: Any, vector: Any, first: Any, second: Any) -> Any:
+    """The vector plus the product of two wider ones, which is folded down to the vector's width."""
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        result = values[0]
+        for at in range(0, first.width, vector.width):
+            parts = (_shuffle(builder, wide, wide, list(range(at, at + vector.width))) for wide in values[1:])
+            result = _call(builder, f"llvm.fmuladd.{vector.suffix}", vector.llvm, *parts, result)
+        return result
+
+    return vector(vector, first, second), generate
+
+
+@intrinsic
 def append_below(_: Any, array: Any, length: Any, vector: Any, bound: Any) -> Any:
     """Append the lanes that are below `bound` to `array[:length]`; return the new length.
 

@@ -1,6 +1,7 @@
 """Block matching. Lanes hold neighbouring candidates, and a task is one column of reference blocks."""
 
 import numpy as np
+from numba import prange
 
 from advsieve.bm3d.cpu.lanes import (
     WIDTH,
@@ -18,9 +19,16 @@ from advsieve.bm3d.cpu.lanes import (
     to_integers,
 )
 from advsieve.bm3d.profile import BLOCK, ROW_SHIFT, SLOT_BITS
+from advsieve.threads import threaded
 
 _SLOTS = 1 << SLOT_BITS
 _FAR = np.iinfo(np.int32).max
+
+
+@threaded
+def match_columns_threaded(bounds: np.ndarray, arguments: tuple) -> None:
+    for thread in prange(len(bounds) - 1):
+        match_columns(bounds[thread], bounds[thread + 1], *arguments)
 
 
 @kernel
@@ -31,7 +39,8 @@ def match_columns(
     rows: np.ndarray,
     columns: np.ndarray,
     radius: int,
-    limits: tuple[int, int],
+    usual_limit: int,
+    widest_limit: int,
     members: np.ndarray,
     sizes: np.ndarray,
 ) -> None:
@@ -76,12 +85,12 @@ def match_columns(
             itself = up * across + x - left
             distances[itself] = -1
 
-            close = _nearest(distances, count, limits[1], group, slots, keys, shortlist, ranks, ordered)
+            close = _nearest(distances, count, widest_limit, group, slots, keys, shortlist, ranks, ordered)
             size = group
             while size > close:
                 size //= 2
             sizes[guide, row, column, 1] = usual = size
-            while ordered[usual - 1] >> SLOT_BITS > limits[0]:
+            while ordered[usual - 1] >> SLOT_BITS > usual_limit:
                 usual //= 2
             sizes[guide, row, column, 0] = usual
             reciprocal = (1 << 24) // across + 1

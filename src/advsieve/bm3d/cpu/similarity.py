@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numba import prange
 
 from advsieve.bm3d.cpu.lanes import (
     WIDTH,
@@ -17,6 +18,13 @@ from advsieve.bm3d.cpu.lanes import (
     total,
 )
 from advsieve.ops.ssim import MEAN_STABILISER, VARIANCE_STABILISER
+from advsieve.threads import threaded
+
+
+@threaded
+def candidate_ssim_threaded(bounds: np.ndarray, arguments: tuple) -> None:
+    for thread in prange(len(bounds) - 1):
+        candidate_ssim(bounds[thread], bounds[thread + 1], *arguments)
 
 
 @kernel

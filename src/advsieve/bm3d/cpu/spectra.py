@@ -10,6 +10,7 @@ import numpy as np
 
 from advsieve.bm3d.cpu.lanes import (
     WIDTH,
+    add_products,
     filled,
     inlined,
     kernel,
@@ -24,7 +25,6 @@ from advsieve.bm3d.profile import BLOCK
 from advsieve.bm3d.transforms import block_transform
 
 AREA = BLOCK * BLOCK
-_PARTS = AREA // WIDTH
 # Where each table starts in `transform_tables`.
 _ALONG, _DOWN = 0, BLOCK * WIDTH
 _UP = _DOWN + BLOCK * AREA
@@ -54,17 +54,17 @@ def analyse_line(pixels: np.ndarray, y: int, tables: np.ndarray, lines: np.ndarr
 
 
 @inlined
-def _ring_rows(y: int, across: int) -> tuple[int, ...]:
-    size = across * WIDTH
+def _half(tables: np.ndarray, table: int, y: int, half: int, across: int) -> tuple[tuple, tuple]:
+    """Four of a block's rows: where they are in the ring, and their table entries, which fit in registers."""
+    y, at, size = y + 4 * half, table + 4 * half * AREA, across * WIDTH
     return (
-        y % BLOCK * size,
-        (y + 1) % BLOCK * size,
-        (y + 2) % BLOCK * size,
-        (y + 3) % BLOCK * size,
-        (y + 4) % BLOCK * size,
-        (y + 5) % BLOCK * size,
-        (y + 6) % BLOCK * size,
-        (y + 7) % BLOCK * size,
+        (y % BLOCK * size, (y + 1) % BLOCK * size, (y + 2) % BLOCK * size, (y + 3) % BLOCK * size),
+        (
+            load_block(tables, at),
+            load_block(tables, at + AREA),
+            load_block(tables, at + 2 * AREA),
+            load_block(tables, at + 3 * AREA),
+        ),
     )
 
 
@@ -73,13 +73,13 @@ def analyse_blocks(
     lines: np.ndarray, y: int, across: int, tables: np.ndarray, spectra: np.ndarray, target: int
 ) -> None:
     """Finish the spectra of the blocks whose top row is y."""
-    starts = _ring_rows(y, across)
-    for x in range(across):
-        spectrum = load_block(tables, _DOWN) * repeated(load(lines, starts[0] + x * WIDTH))
-        for offset in range(1, BLOCK):
-            line = repeated(load(lines, starts[offset] + x * WIDTH))
-            spectrum = spectrum + load_block(tables, _DOWN + offset * AREA) * line
-        store(spectra, target + x * AREA, spectrum)
+    for half in range(2):
+        starts, bases = _half(tables, _DOWN, y, half, across)
+        for x in range(across):
+            spectrum = load_block(spectra, target + x * AREA) if half else filled(bases[0], 0)
+            for row in range(4):
+                spectrum = spectrum + bases[row] * repeated(load(lines, starts[row] + x * WIDTH))
+            store(spectra, target + x * AREA, spectrum)
 
 
 @kernel
@@ -87,21 +87,15 @@ def synthesise_blocks(
     estimates: np.ndarray, source: int, y: int, across: int, tables: np.ndarray, lines: np.ndarray
 ) -> None:
     """Add the blocks whose top row is y to the ring, and clear their estimates."""
-    starts = _ring_rows(y, across)
-    for x in range(across):
-        at = source + x * AREA
-        parts = (
-            load(estimates, at),
-            load(estimates, at + WIDTH),
-            load(estimates, at + 2 * WIDTH),
-            load(estimates, at + 3 * WIDTH),
-        )
-        store(estimates, at, filled(load_block(estimates, at), 0))
-        for offset in range(BLOCK):
-            line = load(lines, starts[offset] + x * WIDTH)
-            for part in range(_PARTS):
-                line = line + load(tables, _UP + offset * AREA + part * WIDTH) * parts[part]
-            store(lines, starts[offset] + x * WIDTH, line)
+    for half in range(2):
+        starts, bases = _half(tables, _UP, y, half, across)
+        for x in range(across):
+            estimate = load_block(estimates, source + x * AREA)
+            for row in range(4):
+                at = starts[row] + x * WIDTH
+                store(lines, at, add_products(load(lines, at), bases[row], estimate))
+            if half:
+                store(estimates, source + x * AREA, filled(estimate, 0))
 
 
 @kernel

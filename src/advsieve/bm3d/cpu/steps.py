@@ -1,23 +1,21 @@
 """The Numba kernels behind the definition's signatures, spread over torch's number of threads."""
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from advsieve.bm3d.cpu.filtering import filter_tiles
+from advsieve.bm3d.cpu.filtering import filter_tiles, filter_tiles_threaded
 from advsieve.bm3d.cpu.lanes import WIDTH
-from advsieve.bm3d.cpu.matching import match_columns
-from advsieve.bm3d.cpu.similarity import candidate_ssim
+from advsieve.bm3d.cpu.matching import match_columns, match_columns_threaded
+from advsieve.bm3d.cpu.similarity import candidate_ssim, candidate_ssim_threaded
 from advsieve.bm3d.cpu.spectra import transform_tables
 from advsieve.bm3d.profile import BLOCK, Jobs, Matches, Stage
 from advsieve.bm3d.transforms import opponent_matrix
 from advsieve.ops.ssim import ssim_window
+from advsieve.threads import run_tasks
 
 # In pixels. Tiles are narrow so that the rows in reach stay in cache. They depend on the image's size
 # alone, so sums are formed in the same order whatever the number of threads.
@@ -28,8 +26,8 @@ def match(guides: Tensor, stage: Stage) -> Matches:
     rows, columns = (stage.references(length) for length in guides.shape[1:])
     sizes = np.empty((len(guides), len(rows), len(columns), 2), np.int32)
     members = np.empty((*sizes.shape[:3], stage.group), np.int32)
-    arguments = (_with_slack(guides), rows, columns, stage.radius, stage.distance_limits, members, sizes)
-    _run(match_columns, len(guides) * len(columns), *arguments)
+    arguments = (_with_slack(guides), rows, columns, stage.radius, *stage.distance_limits, members, sizes)
+    run_tasks(match_columns, match_columns_threaded, len(guides) * len(columns), *arguments)
     return Matches(torch.from_numpy(members), torch.from_numpy(sizes))
 
 
@@ -38,8 +36,9 @@ def filter_groups(noisy: Tensor, pilot: Tensor | None, matches: Matches, jobs: J
     tiles = _tiles(height, width, stage)
     tile_shape = ((tiles[:, 5] - tiles[:, 4]).max(), (tiles[:, 7] - tiles[:, 6]).max())
     sums = np.empty((count, len(tiles), 2, *tile_shape), np.float32)
-    _run(
+    run_tasks(
         filter_tiles,
+        filter_tiles_threaded,
         count * len(tiles),
         _array(noisy),
         _array(noisy[:0] if pilot is None else pilot),
@@ -64,8 +63,9 @@ def filter_groups(noisy: Tensor, pilot: Tensor | None, matches: Matches, jobs: J
 def score_candidates(clean: Tensor, attacked: Tensor, changes: Tensor, recipes: Tensor) -> Tensor:
     count, channels, height, width = clean.shape
     scores = np.empty((count, channels, len(recipes)), np.float32)
-    _run(
+    run_tasks(
         candidate_ssim,
+        candidate_ssim_threaded,
         count * channels,
         *(_with_slack(planes) for planes in (clean, attacked, changes)),
         recipes.numpy(),
@@ -108,14 +108,3 @@ def _with_slack(tensor: Tensor) -> np.ndarray:
     array = flat[:-WIDTH].reshape(tensor.shape)
     array[...] = tensor.detach().numpy()
     return array
-
-
-def _run(kernel: Callable[..., None], tasks: int, *arguments: Any) -> None:
-    # Plain threads rather than Numba's pool, which aborts after a fork or under concurrent callers.
-    threads = min(torch.get_num_threads(), tasks)
-    own, *others = pairwise(tasks * share // threads for share in range(threads + 1))
-    with ThreadPoolExecutor(threads) as pool:
-        running = [pool.submit(kernel, *span, *arguments) for span in others]
-        kernel(*own, *arguments)
-        for future in running:
-            future.result()

@@ -1,0 +1,1 @@
+"""Triton kernels, which work on a whole batch at once."""
