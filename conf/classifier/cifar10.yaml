@@ -1,7 +1,7 @@
-widths: [64, 128, 192]
+widths: [32, 96, 160]
 weights: null
 training:
-  epochs: 22
+  epochs: 24
   batch_size: 128
   rate: 0.25
   one_cycle: true

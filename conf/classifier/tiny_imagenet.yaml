@@ -1,4 +1,4 @@
-widths: [32, 64, 128, 256]
+widths: [16, 48, 96, 160]
 weights: null
 training:
   epochs: 20

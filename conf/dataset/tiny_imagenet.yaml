@@ -5,4 +5,4 @@ eps_l2: 1.0
 defence: 2000
 calibration: 500
 limit: 1000
-pairs: 2000
+pairs: 1500

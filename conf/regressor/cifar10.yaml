@@ -1,4 +1,4 @@
-widths: [32, 64, 64]
+widths: [16, 32, 64]
 batch_norm: true
 dropout: 0.2
 training:

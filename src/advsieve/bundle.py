@@ -104,7 +104,8 @@ def load(folder: str | Path, classifier: nn.Module | None = None) -> Guard:
         if classifier is None:
             raise _damaged(folder, f"its weights do not fit {MANIFEST}") from error
         raise InputError(
-            f"The weights in {folder} do not fit this classifier. Pass the network that the guard was made for."
+            f"The weights in {folder} do not fit this classifier. "
+            "Pass the network that the guard was made for."
         ) from error
     return guard.eval()
 

@@ -83,5 +83,6 @@ def _pixels(picture: Image.Image) -> np.ndarray:
         return np.array(picture, dtype=np.float32) / 65535
     if picture.mode == "F":
         return np.array(picture, dtype=np.float32)
+    picture.info.pop("transparency", None)
     grey = Image.getmodebase(picture.mode) == "L"
     return np.array(picture.convert("L" if grey else "RGB"), dtype=np.float32) / 255

@@ -66,7 +66,8 @@ def search(
     clean, attacked, labels = as_images(clean), as_images(attacked), as_labels(labels, len(clean))
     if clean.shape != attacked.shape:
         raise InputError(
-            f"Give one attacked image for each clean one: {tuple(attacked.shape)} is not {tuple(clean.shape)}."
+            "Give one attacked image for each clean one: "
+            f"{tuple(attacked.shape)} is not {tuple(clean.shape)}."
         )
     count, channels, height, width = clean.shape
     device = device_of(classifier, clean.device)

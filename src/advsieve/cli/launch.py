@@ -57,7 +57,7 @@ def _quoted_if_path(argument: str, sweeping: bool) -> str:
     key, _, value = argument.partition("=")
     if key not in _PATH_KEYS or value in ("", "null") or value[0] in "'\"" or (sweeping and "," in value):
         return argument
-    path = str(Path(value).expanduser()).replace("${", "\\${")
+    path = str(Path(value).expanduser())
     return f"{key}='" + re.sub(r"(\\*)('|$)", lambda match: match[1] * 2 + (match[2] and "\\'"), path) + "'"
 
 

@@ -30,7 +30,7 @@ def main() -> None:
 def launch(command: str, arguments: list[str]) -> None:
     from advsieve.cli.launch import run_with_hydra, stop
 
-    _keep_freed_memory()
+    keep_freed_memory()
     try:
         run_with_hydra(command, arguments)
     except (InputError, OSError) as error:
@@ -40,7 +40,7 @@ def launch(command: str, arguments: list[str]) -> None:
         sys.exit(130)
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc hands large freed blocks back at once. Faulting them in again nearly doubles a CNN's CPU time."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3

@@ -54,5 +54,6 @@ def latest_guard(dataset: str, data_dir: Path | None) -> Path:
         return max(found, key=lambda manifest: manifest.stat().st_mtime).parent
     where = "" if data_dir is None else " " + shlex.quote(f"data_dir={data_dir}")
     raise InputError(
-        f"There is no guard for {dataset} yet. Pass guard=DIR, or train one with: python train.py dataset={dataset}{where}"
+        f"There is no guard for {dataset} yet. Pass guard=DIR, or train one with: "
+        f"python train.py dataset={dataset}{where}"
     )

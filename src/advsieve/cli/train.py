@@ -25,7 +25,8 @@ def run(values: dict[str, Any], folder: Path) -> None:
     if values["dataset"].get("pretrained"):
         name = values["dataset"]["name"]
         raise InputError(
-            f"{name} uses a pretrained classifier and needs no training. Run: python evaluate.py dataset={name}"
+            f"{name} uses a pretrained classifier and needs no training. Run: "
+            f"python evaluate.py dataset={name}"
         )
     settings = TrainSettings.parse(values)
     dataset, wanted = settings.dataset, settings.classifier

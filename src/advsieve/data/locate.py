@@ -36,7 +36,8 @@ PUBLIC_SETS = {
         mnist.SHAPE,
         10,
         ("mnist",),
-        "train-images-idx3-ubyte.gz, train-labels-idx1-ubyte.gz, t10k-images-idx3-ubyte.gz and t10k-labels-idx1-ubyte.gz",
+        "train-images-idx3-ubyte.gz, train-labels-idx1-ubyte.gz, t10k-images-idx3-ubyte.gz and "
+        "t10k-labels-idx1-ubyte.gz",
         mnist.read_official,
         mnist.download,
     ),

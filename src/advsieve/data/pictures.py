@@ -28,7 +28,8 @@ def decode(files: Iterable[tuple[int, str, bytes]], count: int, shape: Shape, re
         image = resized(image, shape) if resize else image
         if image.shape[1:] != shape[1:] or len(image) > shape[0]:
             raise InputError(
-                f"{name} is {tuple(image.shape)}, but this data set's images are {shape}. Check dataset= and data_dir=."
+                f"{name} is {tuple(image.shape)}, but this data set's images are {shape}. "
+                "Check dataset= and data_dir=."
             )
         batch[row] = to_uint8(image)
     return batch

@@ -55,7 +55,8 @@ def open_splits(name: str, data_dir: Path | None, defence: int, calibration: int
         pool, test = map(_shuffled, open_public_set(name, data_dir))
     else:
         raise InputError(
-            f"There is no data set {name!r}. Choose from: mnist5k, {', '.join(PUBLIC_SETS)}, photos, imagenet."
+            f"There is no data set {name!r}. Choose from: "
+            f"mnist5k, {', '.join(PUBLIC_SETS)}, photos, imagenet."
         )
     # A small copy of a data set still leaves most of its images to the classifier.
     calibrating, defending, train = _cut(pool, min(calibration, len(pool) // 4), min(defence, len(pool) // 4))

@@ -59,7 +59,8 @@ class KernelSvm(nn.Module):
         search.fit(scaler.transform(rows), np.repeat([0, 1], len(negatives)))
         if search.best_score_ < 0.5 - 1e-9:
             raise InputError(
-                f"The SVM does worse than chance (AUROC {search.best_score_:.2f}). Fit it on more images or a larger eps."
+                f"The SVM does worse than chance (AUROC {search.best_score_:.2f}). "
+                "Fit it on more images or a larger eps."
             )
         svm = search.best_estimator_
         learnt = {

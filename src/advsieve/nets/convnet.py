@@ -35,7 +35,7 @@ class ConvNet(nn.Module):
         self.config = {"channels": channels, "classes": classes, "widths": list(widths)}
         self.stages = nn.Sequential(*map(_Stage, [channels, *widths], widths))
         self.head = nn.Linear(widths[-1], classes)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         features = self.stages((images - 0.5) * 4)

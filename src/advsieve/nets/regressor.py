@@ -24,7 +24,7 @@ class LambdaRegressor(nn.Module):
             layers.append(nn.ReLU(inplace=True))
         self.features = nn.Sequential(*layers)
         self.head = nn.Sequential(nn.Dropout(dropout), nn.Linear(widths[-1], channels))
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.features((images - 0.5) * 4).mean((2, 3)))

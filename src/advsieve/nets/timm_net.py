@@ -1,5 +1,7 @@
 """ImageNet classifiers from timm."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -27,12 +29,14 @@ class TimmNet(nn.Module):
             self.net = timm.create_model(name, pretrained=pretrained)
         except (OSError, RuntimeError) as error:
             raise InputError(
-                f"Cannot get the weights of timm/{name} ({type(error).__name__}). Check the name and the network, "
+                f"Cannot get the weights of timm/{name} ({type(error).__name__}). "
+                "Check the name and the network, "
                 "or download its model.safetensors from huggingface.co and pass classifier.weights=FILE."
             ) from error
-        self.register_buffer("mean", torch.tensor(self.net.pretrained_cfg["mean"])[:, None, None])
-        self.register_buffer("deviation", torch.tensor(self.net.pretrained_cfg["std"])[:, None, None])
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        trained_on: Any = self.net.pretrained_cfg
+        self.register_buffer("mean", torch.tensor(trained_on["mean"])[:, None, None])
+        self.register_buffer("deviation", torch.tensor(trained_on["std"])[:, None, None])
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.net((images - self.mean) / self.deviation)

@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import safetensors.torch
 import torch
@@ -55,6 +55,7 @@ def pretrained_classifier(name: str, weights: Path | None) -> TimmNet:
 
 def load_weights(network: nn.Module, path: Path) -> None:
     """Load a state dict, a Lightning checkpoint's, or the classifier in a guard's weights file."""
+    state: Any
     try:
         if path.suffix == ".safetensors":
             state = safetensors.torch.load(path.read_bytes())
@@ -81,6 +82,8 @@ def load_weights(network: nn.Module, path: Path) -> None:
         network.load_state_dict(state)
     except RuntimeError as error:
         raise InputError(
-            f"The weights in {path} do not fit this classifier ({str(error).splitlines()[1].strip()[:120]}…). "
-            "Set classifier.widths or classifier.name to match. For a network of your own, use advsieve.Guard.fit."
+            f"The weights in {path} do not fit this classifier "
+            f"({str(error).splitlines()[1].strip()[:120]}…). "
+            "Set classifier.widths or classifier.name to match. "
+            "For a network of your own, use advsieve.Guard.fit."
         ) from error

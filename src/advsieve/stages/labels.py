@@ -69,7 +69,8 @@ def label_lambdas(
     clean, labels = (column[correct][: plan.pairs // len(attacks)] for column in defence)
     if len(clean) < 2:
         raise InputError(
-            f"The classifier gets {len(clean)} of {len(correct)} defence images right, too few to learn λ from. "
+            f"The classifier gets {len(clean)} of {len(correct)} defence images right, too few to "
+            "learn λ from. "
             "Check that the labels are in the classifier's order, or train it longer."
         )
     sets = [

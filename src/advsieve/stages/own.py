@@ -45,8 +45,10 @@ def fit_own_guard(
     needed = 0 if false_alarm is None else images_needed(false_alarm)
     if len(distinct) < needed + _FEWEST_TO_FIT:
         raise InputError(
-            f"Guard.fit needs at least {needed + _FEWEST_TO_FIT} different images, and there are {len(distinct)}: "
-            f"{needed} to set the threshold and {_FEWEST_TO_FIT} to learn from. Give more, or raise false_alarm."
+            f"Guard.fit needs at least {needed + _FEWEST_TO_FIT} different images, and there are "
+            f"{len(distinct)}: "
+            f"{needed} to set the threshold and {_FEWEST_TO_FIT} to learn from. "
+            "Give more, or raise false_alarm."
         )
     order = distinct[torch.randperm(len(distinct), generator=torch.Generator().manual_seed(seed))]
     held_out = needed and max(needed, min(len(order) // 2, len(order) - _FEWEST_TO_FIT, _MOST_TO_CALIBRATE))

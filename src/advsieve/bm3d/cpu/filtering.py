@@ -91,8 +91,8 @@ def filter_tiles(
             for column in range(first_column, end_column):
                 size = sizes[guide, row, column, limit]
                 for member in range(size):
-                    y, x = _place(members[guide, row, column, member], top, left)
-                    places[member] = ring_start[y] + x * AREA
+                    down_by, across_by = _place(members[guide, row, column, member], top, left)
+                    places[member] = ring_start[down_by] + across_by * AREA
                 if wiener:
                     weight = _filter_group(
                         spectra, pilot_spectra, True, places, size, lam[job], scratch, estimates
@@ -102,8 +102,8 @@ def filter_tiles(
                         spectra, spectra, False, places, size, lam[job], scratch, estimates
                     )
                 for member in range(size):
-                    y, x = _place(members[guide, row, column, member], top, left)
-                    weights[y, x] += weight
+                    down_by, across_by = _place(members[guide, row, column, member], top, left)
+                    weights[down_by, across_by] += weight
 
             while finished < (rows[row + 1] - radius if row + 1 < end_row else bottom) - top:
                 if finished < down:

@@ -11,11 +11,14 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import extending, njit, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, overload, register_model
 
 WIDTH = 16
+
+# An intrinsic's first parameter is Numba's typing context, which callers do not pass.
+intrinsic: Any = extending.intrinsic
 
 # Fused multiply-adds are allowed; reordering is not, so results do not depend on how work is split.
 kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})

@@ -9,6 +9,7 @@ from advsieve.ops import ssim
 _BLOCK = tl.constexpr(profile.BLOCK)
 _AREA = tl.constexpr(profile.BLOCK**2)
 _SLOT_BITS = tl.constexpr(profile.SLOT_BITS)
+_SLOT_COUNT = tl.constexpr(1 << profile.SLOT_BITS)
 _ROW_SHIFT = tl.constexpr(profile.ROW_SHIFT)
 _COLUMN_MASK = tl.constexpr(profile.COLUMN_MASK)
 _LAMBDA_PER_SIGMA = tl.constexpr(profile.LAMBDA_PER_SIGMA)
@@ -60,7 +61,7 @@ def match_blocks(
             distance += difference * difference
     distance = tl.where(corner == y * width + x, -1.0, distance)
     close = inside & (distance <= widest_limit)
-    keys = tl.where(close, tl.where(close, distance, 0.0).to(tl.int32) * (1 << _SLOT_BITS) + slot, _FAR)
+    keys = tl.where(close, tl.where(close, distance, 0.0).to(tl.int32) * _SLOT_COUNT + slot, _FAR)
 
     member = tl.arange(0, GROUP)
     nearest = tl.zeros([GROUP], tl.int32)
@@ -68,7 +69,7 @@ def match_blocks(
         smallest = tl.min(keys, 0)
         nearest = tl.where(member == rank, smallest, nearest)
         keys = tl.where(keys == smallest, _FAR, keys)
-    chosen = nearest & ((1 << _SLOT_BITS) - 1)
+    chosen = nearest & (_SLOT_COUNT - 1)
     position = (top + chosen // across) << _ROW_SHIFT | (left + chosen % across)
     tl.store(members + reference.to(tl.int64) * GROUP + member, position)
 

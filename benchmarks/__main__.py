@@ -1,0 +1,68 @@
+"""Run the benchmarks, print Markdown tables, and keep the rows as JSON."""
+
+import argparse
+import json
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from advsieve.cli.main import keep_freed_memory
+from benchmarks import denoising, features, peers, searching
+from benchmarks.measure import Row
+
+
+def markdown(rows: list[Row]) -> str:
+    def text(value: object) -> str:
+        if not isinstance(value, float):
+            return str(value)
+        return (
+            f"{value:,.0f}" if value >= 100 else f"{value:.2f}" if value >= 1 or value < 0 else f"{value:.3f}"
+        )
+
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    lines = [
+        columns,
+        ["---"] * len(columns),
+        *([text(row.get(column, "")) for column in columns] for row in rows),
+    ]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="package, vapoursynth, trade-off, search, nss or gpu")
+    parser.add_argument("--guard", type=Path, help="a CIFAR-10 guard, whose classifier the search then uses")
+    parser.add_argument("--data-dir", type=Path)
+    parser.add_argument("--images", type=int, default=256, help="how many the search gets")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--output", type=Path, default=Path("outputs/bench"))
+    options = parser.parse_args()
+    options.output.mkdir(parents=True, exist_ok=True)
+    keep_freed_memory()
+
+    usual = {
+        "package": denoising.against_package,
+        "search": partial(
+            searching.searching, options.guard, options.data_dir, options.images, options.device
+        ),
+        "nss": features.features,
+    }
+    if peers.PEER_PYTHON.parents[1].joinpath("installed").exists():
+        usual["vapoursynth"] = denoising.against_vapoursynth
+        usual["trade-off"] = partial(denoising.trade_off, options.output / "trade-off.png")
+    available = usual | {"gpu": denoising.on_gpu}
+    if unknown := set(options.names) - set(available):
+        parser.error(f"cannot run {', '.join(unknown)}; choose from {', '.join(available)}")
+
+    print(
+        f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}, torch "
+        f"{torch.__version__}"
+    )
+    for name in options.names or usual:
+        rows = list(available[name]())
+        (options.output / f"{name}.json").write_text(json.dumps(rows, indent=1))
+        print(f"\n## {name}\n\n{markdown(rows)}", flush=True)
+
+
+main()

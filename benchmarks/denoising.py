@@ -1,0 +1,126 @@
+"""BM3D against its peers, with PSNR beside every time."""
+
+import importlib.util
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from advsieve import denoise
+from advsieve.bm3d.profile import PROFILES, Profile, Stage
+from benchmarks import peers
+from benchmarks.measure import Row, photo_crops, picture_sets, psnr, race, timed, with_noise
+
+SIGMA = 25 / 255
+
+
+def ours(noisy: Tensor, profile: str, backend: str = "auto") -> tuple[float, Tensor]:
+    return timed(partial(denoise, noisy, sigma=SIGMA, profile=profile, backend=backend))
+
+
+def _rows(name: str, clean: Tensor, results: dict[str, tuple[float, Tensor]]) -> Iterator[Row]:
+    for who, (seconds, images) in results.items():
+        yield {
+            "images": name,
+            "n": len(clean),
+            "who": who,
+            "ms an image": 1e3 * seconds / len(clean),
+            "PSNR": psnr(images, clean),
+        }
+
+
+def against_package() -> Iterator[Row]:
+    """The package takes one image at a time, so it is timed on the few whose PSNR is compared."""
+    for name, whole in picture_sets().items():
+        clean = whole[: {28: 16, 32: 7, 64: 7, 224: 2, 512: 1}[whole.shape[2]]]
+        batch = with_noise(whole, SIGMA)
+        own = race({"standard": partial(ours, batch, "standard")})["standard"][0] / len(whole)
+        for level in (15, 25, 50):
+            noisy = with_noise(clean, level / 255)
+            seconds, theirs = peers.package(noisy, level / 255)
+            mine, reference = psnr(denoise(noisy, sigma=level / 255), clean), psnr(theirs, clean)
+            row = {
+                "images": name,
+                "n": len(clean),
+                "σ": level,
+                "our PSNR": mine,
+                "its PSNR": reference,
+                "dB": mine - reference,
+            }
+            if level == 25:
+                row |= {
+                    "our ms": 1e3 * own,
+                    "its ms": 1e3 * seconds / len(clean),
+                    "times faster": seconds / len(clean) / own,
+                }
+            yield row
+
+
+def against_vapoursynth() -> Iterator[Row]:
+    """It runs one thread for each frame, so it is always given several."""
+    peer = peers.VapourSynth()
+    for name, clean in picture_sets().items():
+        noisy = with_noise(clean, SIGMA)
+        runners = {"vapoursynth": partial(peer, noisy, peer.best_sigma(noisy, clean))}
+        rows = list(
+            _rows(
+                name, clean, race(runners | {profile: partial(ours, noisy, profile) for profile in PROFILES})
+            )
+        )
+        yield from (row | {"times faster": rows[0]["ms an image"] / row["ms an image"]} for row in rows)
+
+
+def trade_off(picture: Path) -> Iterator[Row]:
+    """Time against PSNR over both tools' steps and search ranges."""
+    peer, figure = peers.VapourSynth(), Figure(figsize=(9, 3.6), layout="constrained")
+    for axes, (count, side) in zip(figure.subplots(1, 2), [(256, 32), (4, 224)], strict=True):
+        clean = photo_crops(count, side)
+        noisy = with_noise(clean, SIGMA)
+        sigma, name = peer.best_sigma(noisy, clean), f"{side}×{side} colour"
+        settings = [(step, radius) for step in (2, 3, 4, 6, 8) for radius in (7, 19)]
+        profiles = {
+            f"advsieve {step} {radius}": Profile(
+                Stage("bior1.5", step, radius, 16, (3000, 8000)), Stage("dct", step, radius, 16, (3000, 3500))
+            )
+            for step, radius in settings
+        }
+        runners = {
+            f"vapoursynth {step} {radius}": partial(peer, noisy, sigma, step, radius)
+            for step, radius in settings
+        }
+        with patch.dict(PROFILES, profiles):
+            rows = list(
+                _rows(name, clean, race(runners | {each: partial(ours, noisy, each) for each in PROFILES}, 3))
+            )
+        for who, marker in (("vapoursynth", "s"), ("advsieve", "o"), ("standard", "*"), ("fast", "*")):
+            points = [(row["ms an image"], row["PSNR"]) for row in rows if row["who"].startswith(who)]
+            axes.scatter(*zip(*points, strict=True), marker=marker, s=160 if marker == "*" else 24, label=who)
+        axes.set(title=name, xlabel="ms an image", ylabel="PSNR (dB)", xscale="log")
+        axes.legend(frameon=False)
+        yield from rows
+    figure.savefig(picture, dpi=110)
+
+
+def on_gpu() -> Iterator[Row]:
+    for name, clean in {
+        "32×32 colour": photo_crops(512, 32),
+        "512×512 grey": picture_sets()["512×512 grey"][:1],
+    }.items():
+        noisy = with_noise(clean := clean.cuda(), SIGMA)
+        runners = {
+            f"{backend}, {profile}": partial(ours, noisy, profile, backend)
+            for backend in ("triton", "torch")
+            for profile in PROFILES
+        }
+        if importlib.util.find_spec("bm3d_triton"):
+            import bm3d_triton
+
+            runners["bm3d-triton"] = partial(
+                timed, partial(bm3d_triton.denoise, noisy, sigma=SIGMA, two_step=True)
+            )
+        with torch.no_grad():
+            yield from _rows(name, clean, race(runners))

@@ -1,0 +1,89 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from skimage import data
+
+# Triton reads this when it is first imported, which Lightning brings about.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from advsieve.data.splits import open_splits
+from advsieve.loops.runtime import Runtime
+from advsieve.loops.training import Recipe
+from advsieve.stages.classifier import build_classifier, train_classifier
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keep the tests out of the user's stage cache, but let them share downloaded weights."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(home / "huggingface")))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("WANDB_MODE", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(os.environ.get("ADVSIEVE_TEST_DATA", ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("needs the real data sets: set ADVSIEVE_TEST_DATA to their folder")
+    return folder.resolve()
+
+
+@pytest.fixture(scope="session")
+def photo():
+    return torch.from_numpy(data.astronaut()).permute(2, 0, 1)[None] / 255
+
+
+@pytest.fixture(scope="session")
+def crops(photo):
+    """Sixteen 32×32 colour images."""
+    return (
+        photo[0, :, ::2, ::2].unfold(1, 32, 64).unfold(2, 32, 64).permute(1, 2, 0, 3, 4).flatten(0, 1).clone()
+    )
+
+
+@pytest.fixture(scope="session")
+def digit_splits():
+    return open_splits("mnist5k", None, 500, 1000)
+
+
+@pytest.fixture(scope="session")
+def digits(digit_splits):
+    """Float test images and their labels."""
+    _, images, labels = digit_splits.test.load()
+    return images / 255, labels
+
+
+@pytest.fixture(scope="session")
+def digit_net(digit_splits):
+    network = build_classifier((1, 28, 28), 10, (8, 16, 32), None, 0)
+    train = digit_splits.train.load()[1:]
+    recipe = Recipe(4, 32, 0.2, one_cycle=True)
+    train_classifier(
+        Runtime("cpu", precision="32-true", progress=False),
+        network,
+        recipe,
+        train,
+        digit_splits.defence.load(32)[1:],
+    )
+    return network
+
+
+@pytest.fixture(scope="session")
+def digit_guard(digit_net, digit_splits):
+    import advsieve
+
+    _, images, labels = digit_splits.calibration.load(500)
+    return advsieve.Guard.fit(digit_net, images, labels, eps=76 / 255, false_alarm=0.02, progress=False)

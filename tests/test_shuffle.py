@@ -1,0 +1,92 @@
+import numpy as np
+import pytest
+import torch
+
+from advsieve import InputError, ShuffleDetect
+from advsieve.ops.shuffle import draw_permutations, shuffle_patches
+
+
+class BrightestQuarter(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def forward(self, images):
+        self.calls.append(len(images))
+        return torch.nn.functional.adaptive_avg_pool2d(images.mean(1), 2).flatten(1)
+
+
+def test_patches_are_numbered_by_row_and_the_remainder_stays():
+    image = torch.arange(25.0).view(1, 1, 5, 5)
+    assert shuffle_patches(image, torch.tensor([[2, 0, 1, 3]]))[0, 0].tolist() == [
+        [10, 11, 0, 1, 4],
+        [15, 16, 5, 6, 9],
+        [2, 3, 12, 13, 14],
+        [7, 8, 17, 18, 19],
+        [20, 21, 22, 23, 24],
+    ]
+
+
+def test_permutations_are_distinct_and_never_the_identity():
+    drawn = {tuple(order) for order in draw_permutations(np.random.default_rng(0), 2, 23).tolist()}
+    assert len(drawn) == 23 and (0, 1, 2, 3) not in drawn
+    assert all(sorted(order) == [0, 1, 2, 3] for order in drawn)
+
+
+def test_score_has_its_known_value():
+    images = torch.zeros(2, 1, 8, 8)
+    images[0, :, :4, :4] = 1
+    # Five of the 23 permutations leave the bright patch in place.
+    assert ShuffleDetect(BrightestQuarter(), 23, grid=2).score(images).tolist() == pytest.approx([18 / 23, 0])
+
+
+@pytest.mark.parametrize(
+    ("shuffles", "ratio", "votes"), [(100, 0.51, 51), (100, 0.57, 57), (11, 0.51, 5), (1, 0.51, 1)]
+)
+def test_the_papers_rule(shuffles, ratio, votes):
+    threshold = ShuffleDetect(BrightestQuarter(), shuffles, ratio=ratio).published_threshold()
+    assert (votes - 1) / shuffles < threshold < votes / shuffles
+
+
+def test_stopping_early_gives_the_same_verdict_in_fewer_passes(crops):
+    classifier = BrightestQuarter()
+    detector, images = ShuffleDetect(classifier, seed=1), torch.cat([crops, torch.zeros_like(crops[:2])])
+    scores = detector.score(images)
+    assert sum(classifier.calls) == 101 * len(images) and len(classifier.calls) < 20
+    for threshold in (-1, 0, 0.505, 0.75, float(scores[3]), 1):
+        classifier.calls.clear()
+        assert torch.equal(detector.exceeds(images, threshold), scores > threshold)
+        assert sum(classifier.calls) < 101 * len(images)
+    classifier.calls.clear()
+    detector.exceeds(images[-1:], 0.505)
+    assert sum(classifier.calls) == 1 + 50
+
+
+def test_permutations_follow_the_seed_and_image_but_not_the_batch(crops):
+    def scores(images, **options):
+        return ShuffleDetect(BrightestQuarter(), **options).score(images)
+
+    assert torch.equal(scores(crops, seed=1)[4:6], scores(crops[4:6], seed=1))
+    assert not torch.equal(scores(crops, seed=1), scores(crops, seed=2))
+    assert not torch.equal(scores(crops), scores(crops))
+    dimmed = crops[5] * torch.linspace(0.5, 1, 8)[:, None, None, None]
+    assert len(scores(dimmed, seed=1).unique()) > 1 == len(scores(dimmed, seed=1, fixed=True).unique())
+
+
+def test_a_classifier_in_training_mode_is_not_changed(crops):
+    classifier = torch.nn.Sequential(torch.nn.BatchNorm2d(3), torch.nn.Dropout(), BrightestQuarter())
+    detector = ShuffleDetect(classifier, 10)
+    assert torch.equal(detector.score(crops), detector.score(crops))
+    assert classifier[0].training and classifier[0].num_batches_tracked == 0
+
+
+def test_the_stand_in_follows_the_score(digit_net, digits):
+    detector, images = ShuffleDetect(digit_net, 12, grid=2), digits[0][:60].clone().requires_grad_()
+    stand_in = detector.surrogate(images)
+    assert torch.corrcoef(torch.stack([stand_in, detector.score(images)]))[0, 1] > 0.8
+    assert torch.autograd.grad(stand_in.sum(), images)[0].flatten(1).norm(dim=1).min() > 0
+
+
+def test_too_many_shuffles_for_the_grid():
+    with pytest.raises(InputError, match="from 1 to 23"):
+        ShuffleDetect(BrightestQuarter(), grid=2)
