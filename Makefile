@@ -15,7 +15,7 @@ install: .venv/installed
 demo: install
 	$(BIN)/python train.py dataset=mnist5k
 	$(BIN)/python evaluate.py dataset=mnist5k
-	$(BIN)/python evaluate.py detector=shuffle detector.shuffles=12 limit=4
+	$(BIN)/python evaluate.py detector=shuffle detector.shuffles=12 limit=3
 
 test: install
 	$(BIN)/python -m pytest

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from advsieve.cli.main import keep_freed_memory
-from benchmarks import denoising, features, peers, searching
+from benchmarks import attacking, denoising, features, peers, searching
 from benchmarks.measure import Row
 
 
@@ -31,10 +31,12 @@ def markdown(rows: list[Row]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="package, vapoursynth, trade-off, search, nss or gpu")
+    parser.add_argument(
+        "names", nargs="*", help="package, vapoursynth, trade-off, search, nss, art, autoattack or gpu"
+    )
     parser.add_argument("--guard", type=Path, help="a CIFAR-10 guard, whose classifier the search then uses")
     parser.add_argument("--data-dir", type=Path)
-    parser.add_argument("--images", type=int, default=256, help="how many the search gets")
+    parser.add_argument("--images", type=int, default=256, help="for search and autoattack")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--output", type=Path, default=Path("outputs/bench"))
     options = parser.parse_args()
@@ -47,18 +49,19 @@ def main() -> None:
             searching.searching, options.guard, options.data_dir, options.images, options.device
         ),
         "nss": features.features,
+        "art": attacking.against_art,
     }
     if peers.PEER_PYTHON.parents[1].joinpath("installed").exists():
         usual["vapoursynth"] = denoising.against_vapoursynth
         usual["trade-off"] = partial(denoising.trade_off, options.output / "trade-off.png")
-    available = usual | {"gpu": denoising.on_gpu}
+    available = usual | {
+        "gpu": denoising.on_gpu,
+        "autoattack": partial(attacking.against_autoattack, options.output, options.images),
+    }
     if unknown := set(options.names) - set(available):
         parser.error(f"cannot run {', '.join(unknown)}; choose from {', '.join(available)}")
 
-    print(
-        f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}, torch "
-        f"{torch.__version__}"
-    )
+    print(f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}")
     for name in options.names or usual:
         rows = list(available[name]())
         (options.output / f"{name}.json").write_text(json.dumps(rows, indent=1))

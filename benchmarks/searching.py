@@ -30,14 +30,15 @@ class Stopwatch(nn.Module):
 
 
 def searching(guard: Path | None, data_dir: Path | None, count: int, device: str) -> Iterator[Row]:
-    """With a CIFAR-10 guard and its data, on those. Otherwise on photo crops and an untrained network."""
-    if guard is None:
-        torch.manual_seed(0)
-        classifier, clean = ConvNet(3, 10, (8, 16)).eval(), photo_crops(count, 32)
-        labels = predict(classifier, clean)
-    else:
-        classifier = Guard.load(guard).classifier
-        _, clean, labels = open_splits("cifar10", data_dir, 0, 0).train.load(count)
+    """On CIFAR-10 or else photo crops, with a guard's classifier or else a tiny untrained one."""
+    torch.manual_seed(0)
+    classifier = ConvNet(3, 10, (8, 16)).eval() if guard is None else Guard.load(guard).classifier
+    clean = (
+        photo_crops(count, 32)
+        if data_dir is None
+        else open_splits("cifar10", data_dir, 0, 0).train.load(count).images / 255
+    )
+    labels = predict(classifier, clean)
     clean, labels, classifier = clean.to(device), labels.to(device), classifier.to(device)
     attacked = run_attack(Pgd(Budget("linf", 8 / 255), 10), classifier, clean, labels, 0).images
     backend = "triton" if device == "cuda" else "auto"
@@ -51,13 +52,13 @@ def searching(guard: Path | None, data_dir: Path | None, count: int, device: str
     for index in range(few):
         repeated = attacked[index].expand(len(lam), -1, -1, -1)
         took, candidates = timed(lambda: denoise(repeated, lam, backend=backend).clamp(0, 1))  # noqa: B023
-        original = clean[index] / 255 if guard else clean[index]
+        original = clean[index]
         scores = ssim(original.double(), candidates.double()) + 2 * (
             predict(classifier, candidates) == labels[index]
         )
         plain, same = plain + took / few, same + torch.equal(lam[scores.argmax()], found.lam[index])
     yield {
-        "images": "CIFAR-10" if guard else "32×32 crops",
+        "images": "CIFAR-10" if data_dir else "32×32 crops",
         "n": len(clean),
         "BM3D and SSIM, s": shared * len(clean),
         "classifier, s": watch.seconds,

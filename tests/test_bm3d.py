@@ -184,7 +184,9 @@ def test_kernels_built_for_a_processor_without_wide_vectors_agree(crops, tmp_pat
     torch.save(images := noisy(crops[:2], 0.1), tmp_path / "images.pt")
     monkeypatch.setenv("NUMBA_CPU_NAME", "generic")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    code = "import sys, torch, advsieve; torch.save(advsieve.denoise(torch.load(sys.argv[1]), 0.27), sys.argv[1])"
+    code = (
+        "import sys, torch, advsieve as a; torch.save(a.denoise(torch.load(sys.argv[1]), 0.27), sys.argv[1])"
+    )
     subprocess.run([sys.executable, "-c", code, tmp_path / "images.pt"], check=True)
     assert (torch.load(tmp_path / "images.pt") - denoise(images, 0.27)).abs().mean() < 1e-5
 

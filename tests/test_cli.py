@@ -25,7 +25,11 @@ SMALL = [
     "classifier.training.epochs=4",
     "dataset.defence=100",
 ]
-SHORT = ["suite.attacks.pgd.steps=5", "suite.attacks.pgd_l2_targeted.steps=5"]
+SHORT = [
+    "suite.attacks.pgd.steps=5",
+    "suite.attacks.pgd_l2_targeted.steps=5",
+    "suite.attacks.adaptive.effort.steps=5",
+]
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +77,7 @@ def test_evaluating_the_latest_guard(project, tmp_path, capsys):
         metrics["attacks"]["pgd"]["success_rate"] > 0.95
         and metrics["attacks"]["pgd"]["detection_rate"] > 0.95
     )
-    assert len(rows) == 60 * 4 and all(row["image"][0].isalpha() for row in rows)
+    assert len(rows) == 60 * 5 and all(row["image"][0].isalpha() for row in rows)
     pgd = [row for row in rows if row["attack"] == "pgd"]
     assert metrics["attacks"]["pgd"]["defended_accuracy"] == np.mean(
         [row["label"] == row["true_label"] for row in pgd]
@@ -177,9 +181,9 @@ def test_sweeps_log_separate_offline_wandb_runs(project, tmp_path):
     assert "pgd/detection_rate" in summary.stdout
     assert "pgd/detection_rate" in (tmp_path / "0/history.csv").read_text()
     pictures = list(runs[0].parent.glob("files/media/images/**/*.png"))
-    assert len(pictures) == 5 and all(np.asarray(Image.open(path)).std() > 10 for path in pictures)
+    assert len(pictures) == 6 and all(np.asarray(Image.open(path)).std() > 10 for path in pictures)
     table = next(runs[0].parent.glob("files/media/table/tables/images_*.json"))
-    assert len(json.loads(table.read_text())["data"]) == 32
+    assert len(json.loads(table.read_text())["data"]) == 40
 
 
 def test_the_default_is_resnet50_on_the_photos(tmp_path):
@@ -240,8 +244,29 @@ def test_every_config_gives_valid_settings(path):
         else {path.stem if path.parent.name == "attack" else "pgd": settings.attack}
     )
     for name, attack in attacks.items():
+        assert (attack.knows == "guard") == name.startswith("adaptive")
+        if attack.knows == "guard":
+            assert (attack.norm == "l2") == ("l2" in name)
+            continue
         assert (attack.norm == "l2", attack.targeted, attack.steps == 1) == (
             "l2" in name,
             "targeted" in name,
             "fgsm" in name,
         )
+
+
+def test_the_adaptive_suite(project, tmp_path, capsys):
+    effort = [
+        f"suite.attacks.adaptive.effort.{each}" for each in ("study=3", "steps=30", "rivals=2", "queries=20")
+    ]
+    launch(
+        "evaluate",
+        [*QUIET, "dataset=mnist5k", "suite=adaptive", "limit=10", *effort, f"output_dir={tmp_path}"],
+    )
+    attacks, page = read(tmp_path)[0]["attacks"], (tmp_path / "report.html").read_text()
+    assert (
+        attacks["pgd"]["undetected_error_rate"] == 0 and attacks["adaptive"]["undetected_error_rate"] >= 0.9
+    )
+    assert attacks["adaptive_l2"]["settings"]["effort"]["steps"] == 30
+    assert "binarization test" in page and "adaptive error by eps" in page
+    assert "knows the guard gets wrong labels past it" in capsys.readouterr().out

@@ -81,9 +81,9 @@ def test_a_classifier_in_training_mode_is_not_changed(crops):
 
 
 def test_the_stand_in_follows_the_score(digit_net, digits):
-    detector, images = ShuffleDetect(digit_net, 12, grid=2), digits[0][:60].clone().requires_grad_()
+    detector, images = ShuffleDetect(digit_net, 3, grid=2), digits[0][:60].clone().requires_grad_()
     stand_in = detector.surrogate(images)
-    assert torch.corrcoef(torch.stack([stand_in, detector.score(images)]))[0, 1] > 0.8
+    assert torch.allclose(stand_in, detector.score(images)) and 0 < stand_in.mean() < 1
     assert torch.autograd.grad(stand_in.sum(), images)[0].flatten(1).norm(dim=1).min() > 0
 
 

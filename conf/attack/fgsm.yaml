@@ -1,3 +1,4 @@
+knows: classifier
 norm: linf
 steps: 1
 travel: 1

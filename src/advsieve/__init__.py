@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from advsieve.api import Guard
+    from advsieve.api import Guard, audit
     from advsieve.bm3d.denoise import denoise
     from advsieve.bm3d.search import search_lambda
     from advsieve.detectors import Detector, NssDetector, ShuffleDetect
@@ -20,6 +20,7 @@ __all__ = [
     "NssDetector",
     "ShuffleDetect",
     "Verdict",
+    "audit",
     "denoise",
     "nss_features",
     "read_image",
@@ -34,6 +35,7 @@ _HOMES = {
     "NssDetector": "detectors",
     "ShuffleDetect": "detectors",
     "Verdict": "guard",
+    "audit": "api",
     "denoise": "bm3d.denoise",
     "nss_features": "ops.nss",
     "read_image": "images",

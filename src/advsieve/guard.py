@@ -1,7 +1,8 @@
 """The one object that is both measured and deployed."""
 
+import copy
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -78,6 +79,15 @@ class Guard(nn.Module):
     def recover(self, images: Tensor) -> Tensor:
         """The labels that the images get if they are flagged."""
         return predict(self.classifier if self.recovery is None else self.recovery, self.purify(images))
+
+    def reseeded(self, seed: int) -> Self:
+        """The same guard with other randomness in its detector. This one keeps its own."""
+        twin = copy.copy(self)
+        twin._modules = dict(self._modules)
+        twin.detector = copy.copy(self.detector)
+        if hasattr(twin.detector, "reseed"):
+            twin.detector.reseed(seed)
+        return twin
 
     def check_shape(self, images: Tensor) -> None:
         if self.image_shape not in (None, images.shape[1:]):

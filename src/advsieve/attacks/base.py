@@ -61,7 +61,12 @@ def _run(
     attack: Attack, classifier: nn.Module, clean: Tensor, labels: Tensor, seed: int, targets: Tensor | None
 ) -> Attacked:
     logits = logits_of(classifier, clean / 255)
-    _check_logits(logits, labels)
+    check_labels(logits, labels)
+    if are_probabilities(logits):
+        raise InputError(
+            "The classifier returns probabilities, whose gradients vanish and make attacks look weak. "
+            "Remove its final softmax so that it returns logits."
+        )
     generators = image_generators(clean, seed, "attack")
     if not attack.targeted:
         targets = torch.full_like(labels, -1)
@@ -74,21 +79,20 @@ def _run(
         raise InputError(
             "The attack produced NaN. Check that the classifier's outputs and gradients are finite."
         )
-    attacked = attack.budget.round_within(clean, moved)
+    attacked = attack.budget.round_within(clean / 255, moved)
     eligible, given = logits.argmax(1) == labels, logits_of(classifier, attacked / 255).argmax(1)
     return Attacked(
         attacked, targets, eligible, eligible & (given == targets if attack.targeted else given != labels)
     )
 
 
-def _check_logits(logits: Tensor, labels: Tensor) -> None:
+def are_probabilities(outputs: Tensor) -> bool:
+    return bool((outputs >= 0).all() and ((outputs.sum(1) - 1).abs() < 1e-5).all())
+
+
+def check_labels(logits: Tensor, labels: Tensor) -> None:
     if labels.max() >= logits.shape[1]:
         raise InputError(
             f"There is a label {int(labels.max())}, but the classifier has {logits.shape[1]} classes. "
             "Number the labels from 0, in the classifier's order."
-        )
-    if (logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-5).all():
-        raise InputError(
-            "The classifier returns probabilities, whose gradients vanish and make attacks look weak. "
-            "Remove its final softmax so that it returns logits."
         )

@@ -11,7 +11,7 @@ from torch import Tensor
 from advsieve.errors import InputError
 
 TOLERANCE = 1e-6
-_BISECTIONS = 20
+_BISECTIONS = 12
 
 
 def check_eps(eps: float) -> None:
@@ -61,6 +61,10 @@ class Budget:
             return change.clamp(-self.radius, self.radius)
         return change * (self.radius / self.length(change).clamp(min=1e-12)).clamp(max=1)
 
+    def moved(self, clean: Tensor, current: Tensor, step: Tensor) -> Tensor:
+        """`current + step`, brought back within the budget and [0, 1]."""
+        return (clean + self.project(current - clean + step)).clamp(0, 1)
+
     def draw(self, generator: np.random.Generator, shape: torch.Size) -> Tensor:
         """One change, uniform in the ball."""
         if self.norm == "linf":
@@ -69,12 +73,15 @@ class Budget:
         return direction * (self.radius * generator.random() ** (1 / shape.numel()) / direction.norm())
 
     def round_within(self, clean: Tensor, attacked: Tensor) -> Tensor:
-        """`attacked` as the nearest 8-bit image, with its change from uint8 `clean` shrunk until it fits."""
-        levels = clean.double()
-        change = self.project(attacked.double().clamp(0, 1) - levels / 255) * 255
+        """`attacked` as the nearest uint8 image, with its change from `clean` shrunk until it fits."""
+        levels, most = clean.double() * 255, (self.eps + TOLERANCE) * 255
+        if self.norm == "linf":
+            rounded = (attacked.double() * 255).round().clamp((levels - most).ceil(), (levels + most).floor())
+            return rounded.clamp(0, 255).to(torch.uint8)
+        change = self.project(attacked.double().clamp(0, 1) - clean) * 255
 
         def fits(scale: Tensor) -> Tensor:
-            return self.length((change * scale).round()) / 255 <= self.eps + TOLERANCE
+            return self.length((levels + change * scale).round() - levels) <= most
 
         high = torch.ones_like(change[:, :1, :1, :1])
         low = fits(high).double()
@@ -82,4 +89,4 @@ class Budget:
             middle = (low + high) / 2
             inside = fits(middle)
             low, high = torch.where(inside, middle, low), torch.where(inside, high, middle)
-        return (levels + (change * low).round()).to(torch.uint8)
+        return (levels + change * low).round().to(torch.uint8)

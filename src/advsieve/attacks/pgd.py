@@ -22,25 +22,15 @@ def log_odds_against(logits: Tensor, labels: Tensor) -> Tensor:
     return others - logits.gather(1, labels[:, None])[:, 0]
 
 
-def projected_ascent(
-    loss: Callable[[Tensor], Tensor], images: Tensor, start: Tensor, budget: Budget, steps: int, step: float
-) -> Tensor:
-    """Climb a per-image loss from `images + start`, staying within the budget and [0, 1]."""
+def gradient_of(function: Callable[[Tensor], Tensor], images: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A function's per-image values, and their gradient if it has one."""
     # Both switches are needed inside Lightning's evaluation loop.
     with torch.inference_mode(False), torch.enable_grad():
-        current = (images + start).clamp(0, 1)
-        for _ in range(steps):
-            value = loss(current.requires_grad_()).sum()
-            gradient = (
-                torch.autograd.grad(value, current, allow_unused=True)[0] if value.requires_grad else None
-            )
-            if gradient is None:
-                raise InputError(
-                    "The classifier has no gradient to attack. Remove any detach() or no_grad in it."
-                )
-            change = current.detach() - images + step * budget.steepest(gradient)
-            current = (images + budget.project(change)).clamp(0, 1)
-    return current
+        images = images.detach().clone().requires_grad_()
+        values = function(images)
+        if not values.requires_grad:
+            return values, None
+        return values.detach(), torch.autograd.grad(values.sum(), images, allow_unused=True)[0]
 
 
 @dataclass(frozen=True)
@@ -69,5 +59,12 @@ class Pgd:
             against = log_odds_against(logits_of(target, current), labels.clone())
             return -against if self.targeted else against
 
-        step = self.budget.radius * self.travel / self.steps
-        return projected_ascent(loss, images, start, self.budget, self.steps, step)
+        current, step = (images + start).clamp(0, 1), self.budget.radius * self.travel / self.steps
+        for _ in range(self.steps):
+            if (gradient := gradient_of(loss, current)[1]) is None:
+                raise InputError(
+                    "The classifier has no gradient to attack. Remove any detach() or no_grad in it, "
+                    "or use advsieve.audit, which works round it."
+                )
+            current = self.budget.moved(images, current, step * self.budget.steepest(gradient))
+        return current

@@ -46,7 +46,7 @@ def run(values: dict[str, Any], folder: Path) -> None:
         if to_calibrate:
             clean = test.images[:0] if false_alarm is None else splits.calibration.load().images
             guard.threshold = calibrate(runtime, guard.detector, clean, false_alarm)
-        attacks = {name: settings.pgd(each) for name, each in settings.suite.attacks.items()}
+        attacks = settings.attacks()
         judged = judge_guard(runtime, guard, attacks, test.images, _labels(runtime, guard, test))
         if not is_main_process():
             return
@@ -61,13 +61,15 @@ def run(values: dict[str, Any], folder: Path) -> None:
             "settings": settings.model_dump(mode="json"),
         }
         described = {
-            name: each.model_dump() | {"eps": attacks[name].budget.eps, "budget": str(attacks[name].budget)}
+            name: each.model_dump(mode="json")
+            | {"eps": attacks[name].budget.eps, "budget": str(attacks[name].budget)}
             for name, each in settings.suite.attacks.items()
         }
         outcomes = {name: each.outcomes for name, each in judged.items()}
         examples = {name: (each.examples, each.purified) for name, each in judged.items()}
         notes = _notes(settings, guard, test, to_calibrate)
-        publish(Evaluation(setup, described, test.names, outcomes, examples, notes), folder, tracker)
+        reviews = {name: each.review for name, each in judged.items() if each.review}
+        publish(Evaluation(setup, described, test.names, outcomes, examples, reviews, notes), folder, tracker)
 
 
 def _choose_guard(settings: EvaluateSettings) -> tuple[Guard, bool, bool]:

@@ -16,11 +16,13 @@ from pydantic import (
     model_validator,
 )
 
+from advsieve.adaptive.plan import Effort
 from advsieve.attacks.budget import Budget, check_eps
 from advsieve.attacks.pgd import Pgd
 from advsieve.calibration import images_needed
 from advsieve.errors import InputError
 from advsieve.loops.training import Recipe
+from advsieve.stages.audit import Adaptive
 from advsieve.stages.labels import PurifierPlan
 from advsieve.stages.recovery import RecoveryPlan
 from advsieve.stages.regressor import RegressorPlan
@@ -67,11 +69,18 @@ class DetectorSettings(BaseModel):
 
 
 class AttackSettings(Section):
+    knows: Literal["classifier"]
     norm: Literal["linf", "l2"]
     steps: PositiveInt
     travel: Annotated[Number, Field(gt=0)]
     random_start: bool
     targeted: bool
+
+
+class AuditSettings(Section):
+    knows: Literal["guard"]
+    norm: Literal["linf", "l2"]
+    effort: Effort
 
 
 class TrainerSettings(Section):
@@ -155,7 +164,7 @@ class PretrainedSettings(Section):
 
 
 class SuiteSettings(Section):
-    attacks: dict[AttackName, AttackSettings]
+    attacks: dict[AttackName, Annotated[AttackSettings | AuditSettings, Field(discriminator="knows")]]
 
 
 class EvaluateSettings(Settings):
@@ -164,3 +173,11 @@ class EvaluateSettings(Settings):
     suite: SuiteSettings
     guard: UserPath | None
     limit: PositiveInt | None
+
+    def attacks(self) -> dict[str, Pgd | Adaptive]:
+        return {
+            name: self.pgd(each)
+            if isinstance(each, AttackSettings)
+            else Adaptive(self.budget(each.norm), each.effort)
+            for name, each in self.suite.attacks.items()
+        }

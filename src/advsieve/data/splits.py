@@ -16,7 +16,7 @@ _MNIST5K_TEST = 1000
 
 @dataclass(frozen=True)
 class Splits:
-    """`train` teaches the classifiers, `defence` the regressor and detector; `calibration` sets the threshold."""
+    """`train` is for the classifiers, `defence` the regressor and detector, `calibration` the threshold."""
 
     train: Source
     defence: Source

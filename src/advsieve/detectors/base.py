@@ -34,8 +34,12 @@ class Detector(nn.Module, ABC):
         """(N,) scores."""
 
     def surrogate(self, images: Tensor) -> Tensor:
-        """A stand-in for `score` that has gradients, for attacks on the detector."""
+        """A stand-in for `score`, on the same scale, that has gradients. Adaptive attacks climb it."""
         return self.score(images)
+
+    def features(self, images: Tensor) -> Tensor:
+        """N×F differentiable values that the score rests on, which an attack can copy from a clean image."""
+        return self.surrogate(images)[:, None]
 
     def exceeds(self, images: Tensor, threshold: float) -> Tensor:
         """`score(images) > threshold`, which some detectors can tell with less work."""

@@ -22,5 +22,8 @@ class NssDetector(Detector):
     def fit(self, clean: Tensor, attacked: Tensor) -> None:
         self.svm.fit(nss_features(clean), nss_features(attacked))
 
+    def features(self, images: Tensor) -> Tensor:
+        return self.svm.standardised(nss_features(images)).float()
+
     def score(self, images: Tensor) -> Tensor:
         return in_batches(lambda batch: self.svm(nss_features(batch)), as_images(images))

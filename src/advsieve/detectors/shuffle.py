@@ -7,6 +7,7 @@ from fractions import Fraction
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from advsieve.classify import batch_size_for, device_of, evaluating, logits_of, predict
@@ -17,6 +18,7 @@ from advsieve.ops.shuffle import draw_permutations, permutations_available, shuf
 from advsieve.randomness import image_generators
 
 MAX_GRID, MAX_SHUFFLES = 64, 10_000
+_SURROGATE_SHUFFLES = 3
 
 
 class ShuffleDetect(Detector):
@@ -68,14 +70,25 @@ class ShuffleDetect(Detector):
         return self._count_votes(images, needed) >= needed
 
     def surrogate(self, images: Tensor) -> Tensor:
-        """The mean probability that the shuffled images give to labels other than the image's own."""
-        kept = []
+        """The score on a few shuffles, with the gradient of their cross-entropy against the image's label.
+
+        Each step of an attack changes the image and so draws new ones, which averages over the shuffles.
+        """
+        scores = []
         with evaluating(self.classifier):
             for batch, labels, permutations in self._batches(images):
-                views = (shuffle_patches(batch, order) for order in permutations.unbind(1))
-                chances = (logits_of(self.classifier, view).softmax(1) for view in views)
-                kept.append(torch.cat([each.gather(1, labels[:, None]) for each in chances], 1).mean(1))
-        return 1 - torch.cat(kept).to(images.device)
+                if self.fixed:
+                    picked = image_generators(batch[:1], self._seed, "pick")[0].permutation(self.shuffles)
+                    permutations = permutations[:, picked]
+                views = (
+                    shuffle_patches(batch, order) for order in permutations.unbind(1)[:_SURROGATE_SHUFFLES]
+                )
+                logits = torch.stack([logits_of(self.classifier, view) for view in views], dim=2)
+                loss = F.cross_entropy(
+                    logits, labels[:, None].expand(-1, logits.shape[2]), reduction="none"
+                ).mean(1)
+                scores.append((logits.argmax(1) != labels[:, None]).float().mean(1) + (loss - loss.detach()))
+        return torch.cat(scores).to(images.device)
 
     def _share(self, votes: Tensor) -> Tensor:
         return (votes.double() / self.shuffles).float()

@@ -76,10 +76,13 @@ class KernelSvm(nn.Module):
             {name: torch.tensor(value, dtype=torch.float64) for name, value in learnt.items()}
         )
 
-    def forward(self, features: Tensor) -> Tensor:
+    def standardised(self, features: Tensor) -> Tensor:
         if not len(self.vectors):
             raise InputError("This detector has not been fitted. Call its fit(clean, attacked) first.")
-        rows = (features.to(self.mean) - self.mean) / self.scale
+        return (features.to(self.mean) - self.mean) / self.scale
+
+    def forward(self, features: Tensor) -> Tensor:
+        rows = self.standardised(features)
         products = rows @ self.vectors.T
         if self.kernel == "sigmoid":
             similarity = torch.tanh(self.gamma * products + self.offset)

@@ -6,14 +6,16 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from lightning_fabric.utilities.exceptions import MisconfigurationException
 from lightning_fabric.utilities.rank_zero import rank_zero_only
 from pytorch_lightning import Callback, Trainer
+from torch import nn
 from tqdm import tqdm
 
+from advsieve.classify import device_of
 from advsieve.errors import InputError
 from advsieve.store import Store
 
@@ -35,6 +37,14 @@ class Runtime:
     store: Store = field(default_factory=lambda: Store(None))
     log: Callable[[Mapping[str, float]], None] = lambda metrics: None
 
+    @classmethod
+    def beside(cls, network: nn.Module, seed: int, progress: bool) -> Self:
+        """One float32 process on the network's own device, keeping nothing on disk."""
+        device = device_of(network, torch.device("cpu"))
+        if device.type == "cuda":
+            return cls("cuda", [device.index], precision="32-true", progress=progress, seed=seed)
+        return cls("cpu", precision="32-true", progress=progress, seed=seed)
+
     @property
     def device_type(self) -> str:
         # Apple's MPS has no float64, which the NSS features need.
@@ -43,8 +53,24 @@ class Runtime:
         return "cuda" if self.accelerator == "gpu" else self.accelerator
 
     @property
+    def device(self) -> torch.device:
+        """Where the first process works."""
+        if self.device_type != "cuda":
+            return torch.device(self.device_type)
+        return torch.device("cuda", 0 if isinstance(self.devices, int) else self.devices[0])
+
+    @property
     def processes(self) -> int:
         return self.num_nodes * (self.devices if isinstance(self.devices, int) else len(self.devices))
+
+    @property
+    def leads(self) -> bool:
+        """Whether this process reports. A lone one does, even inside someone else's distributed job."""
+        return self.processes == 1 or is_main_process()
+
+    def say(self, message: str) -> None:
+        if self.progress and self.leads:
+            print(message, file=sys.stderr, flush=True)
 
     def training_precision(self) -> str:
         """bfloat16 only on hardware that has it, as elsewhere it is many times slower than float32."""
@@ -61,7 +87,7 @@ class Runtime:
     @contextmanager
     def trainer(self, title: str, steps: int, **options: Any) -> Iterator[Trainer]:
         """A quiet Trainer with one progress bar over its `steps` batches."""
-        hidden = not (self.progress and is_main_process())
+        hidden = not (self.progress and self.leads)
         bar = tqdm(desc=title, total=steps, disable=hidden, mininterval=0.2 if sys.stderr.isatty() else 30)
         with _quiet_lightning(), bar:
             try:

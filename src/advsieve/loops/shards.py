@@ -30,6 +30,7 @@ def map_shards(
     """
     rows = max(1, _SHARD_PIXELS // (columns[0].shape[-2] * columns[0].shape[-1]))
     shards = list(zip(*(column.split(rows) for column in columns), strict=True))
+    cache = None if runtime.store.folder is None else cache
     stage, settings = (cache[0], fingerprint(network, cache[1])) if cache else ("", "")
 
     def run(index: int, device: torch.device) -> Tensors:

@@ -13,7 +13,7 @@ from advsieve.classify import device_of
 from advsieve.data.augment import augment
 from advsieve.errors import InputError
 from advsieve.loops.datamodule import ImageData, Pairs
-from advsieve.loops.runtime import Runtime, is_main_process
+from advsieve.loops.runtime import Runtime
 from advsieve.store import fingerprint, packed
 
 
@@ -115,7 +115,7 @@ def fit(
         steps, home = recipe.epochs * (share // batch_size), device_of(network, torch.device("cpu"))
         with (
             runtime.trainer(
-                f"Training the {learner.name}", steps, max_epochs=recipe.epochs, precision=precision
+                f"Training the {learner.name} network", steps, max_epochs=recipe.epochs, precision=precision
             ) as trainer,
             torch.random.fork_rng(),
         ):
@@ -126,7 +126,7 @@ def fit(
         network.to(home).zero_grad()
         if trainer.is_global_zero:
             runtime.store.put(learner.name, key, state)
-    elif runtime.progress and is_main_process():
-        print(f"Reusing the trained {learner.name}.")
+    else:
+        runtime.say(f"Reusing the trained {learner.name} network.")
     network.load_state_dict(state)
     network.eval()

@@ -10,9 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from advsieve.metrics import Outcomes, summarise
+from advsieve.metrics import Outcomes, rate, summarise
 
-ATTACKER = "The attacker knows the classifier but not the guard. No adaptive attack was run."
 _LABELS = (
     "label",
     "score",
@@ -35,14 +34,30 @@ class Evaluation:
     names: list[str]
     outcomes: dict[str, Outcomes]
     examples: dict[str, tuple[Tensor, Tensor | None]]
+    reviews: dict[str, dict[str, Any]]  # of the adaptive attacks
     notes: list[str]
+
+    @property
+    def attacker(self) -> str:
+        """Which attacker the detection rates are for, with the adaptive figure beside them."""
+        adaptive = [name for name, settings in self.attacks.items() if settings["knows"] == "guard"]
+        if not adaptive:
+            return "Every attacker here knows the classifier but not the guard. No adaptive attack was run."
+        figures = {name: rate(self.outcomes[name].undetected_errors()) for name in adaptive}
+        found = ", ".join(f"{each.value:.1%} under {name} (n={each.n})" for name, each in figures.items())
+        caution = (
+            "" if any("curves" in each for each in self.reviews.values()) else " suite=adaptive tries harder."
+        )
+        return f"An attacker who knows the guard gets wrong labels past it unflagged: {found}.{caution}"
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
         summary = summarise(self.outcomes["clean"], {name: self.outcomes[name] for name in self.attacks})
         for name, settings in self.attacks.items():
             summary["attacks"][name]["settings"] = settings
-        return summary | {"attacker": ATTACKER, "notes": self.notes, "setup": self.setup}
+        for name, review in self.reviews.items():
+            summary["attacks"][name] |= review
+        return summary | {"attacker": self.attacker, "notes": self.notes, "setup": self.setup}
 
     def image_rows(self) -> Iterator[list[Any]]:
         for attack, outcomes in self.outcomes.items():

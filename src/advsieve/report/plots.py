@@ -20,7 +20,7 @@ def score_plots(evaluation: Evaluation) -> dict[str, bytes]:
     clean = evaluation.outcomes["clean"].score.numpy()
     outcomes = evaluation.outcomes.items()
     attacked = {name: each.score[each.succeeded].numpy() for name, each in outcomes if each.succeeded.any()}
-    figures = {name: Figure(figsize=(5, 3.8), layout="constrained") for name in ("roc", "scores")}
+    figures = {name: _figure() for name in ("roc", "scores")}
     roc, scores = (figure.subplots() for figure in figures.values())
 
     roc.plot([0, 1], [0, 1], ":", color="grey", label="chance")
@@ -38,12 +38,38 @@ def score_plots(evaluation: Evaluation) -> dict[str, bytes]:
     scores.axvline(evaluation.setup["threshold"], color="black", linestyle="--", label="threshold")
     scores.set(xlabel="score", ylabel="share of images")
 
+    return {name: _png(figure) for name, figure in figures.items()}
+
+
+def curve_plots(evaluation: Evaluation) -> dict[str, bytes]:
+    """Error against ε and against steps, with and without the defence, for each full audit."""
+    lines = {"bare_error": "no defence", "error": "wrong label", "undetected_error": "wrong and not flagged"}
     pictures = {}
-    for name, figure in figures.items():
-        figure.axes[0].legend(frameon=False)
-        figure.savefig(content := BytesIO(), format="png", dpi=130)
-        pictures[name] = content.getvalue()
+    for name, review in evaluation.reviews.items():
+        for axis, points in review.get("curves", {}).items():
+            axes = (figure := _figure()).subplots()
+            for (key, label), style in zip(lines.items(), ("o:", "s--", ".-"), strict=True):
+                axes.plot(
+                    [point[axis] for point in points], [point[key] for point in points], style, label=label
+                )
+            axes.set(
+                title=f"{name}, quick attacks, n={points[0]['n']}",
+                ylabel="share of images",
+                ylim=(-0.03, 1.03),
+            )
+            axes.set(xlabel="ε" if axis == "eps" else axis, xscale="linear" if axis == "eps" else "log")
+            pictures[f"{name}_error_by_{axis}"] = _png(figure)
     return pictures
+
+
+def _figure() -> Figure:
+    return Figure(figsize=(5, 3.8), layout="constrained")
+
+
+def _png(figure: Figure) -> bytes:
+    figure.axes[0].legend(frameon=False)
+    figure.savefig(content := BytesIO(), format="png", dpi=130)
+    return content.getvalue()
 
 
 def galleries(evaluation: Evaluation) -> dict[str, bytes]:

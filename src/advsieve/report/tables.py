@@ -48,7 +48,9 @@ def _cells(section: Mapping[str, Any], names: Iterable[str]) -> list[str]:
 def evaluation_tables(metrics: Mapping[str, Any]) -> list[Table]:
     """Rates with their 95% intervals. `metrics` is the content of `metrics.json`."""
     setup, attacks = metrics["setup"], metrics["attacks"]
-    named = {f"{name}\n{each['settings']['budget']}": each for name, each in attacks.items()}
+    named = {
+        "{}\n{budget}, knows {knows}".format(name, **each["settings"]): each for name, each in attacks.items()
+    }
 
     def table(key: str, title: str, sections: Mapping[str, Any], names: list[str]) -> Table:
         rows = [[label, *_cells(section, names)] for label, section in sections.items()]
@@ -75,8 +77,39 @@ def evaluation_tables(metrics: Mapping[str, Any]) -> list[Table]:
     ]
     if beside:
         tables.append(
-            Table("paper", "Beside the paper, whose settings differ", ["measure", "ours", "paper"], beside)
+            Table(
+                "paper",
+                "Beside the paper, whose settings differ; only the adaptive rows know the guard",
+                ["measure", "ours", "paper"],
+                beside,
+            )
         )
+    return tables
+
+
+def audit_tables(metrics: Mapping[str, Any]) -> list[Table]:
+    """The checks on each adaptive attack. A quick one shows only those that failed."""
+    tables = []
+    for name, attack in metrics["attacks"].items():
+        shown = [
+            check for check in attack.get("checks", []) if "curves" in attack or check["passed"] is False
+        ]
+        rows = [
+            [
+                check["name"],
+                {True: "passed", False: "FAILED", None: "not run"}[check["passed"]],
+                check["detail"] + (f"\nNext: {check['next_step']}" if check["passed"] is False else ""),
+            ]
+            for check in shown
+        ]
+        if rows:
+            tables.append(Table(f"{name}_checks", f"Checks on {name}", ["check", "result", "finding"], rows))
+        if "curves" in attack:
+            rows = [[f"worst images found by: {who}", str(n)] for who, n in attack["found_by"].items()]
+            rows += [[control, cell(Estimate(**each))] for control, each in attack["controls"].items()]
+            tables.append(
+                Table(f"{name}_controls", f"Attacks and controls of {name}", ["measure", "result"], rows)
+            )
     return tables
 
 

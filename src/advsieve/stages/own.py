@@ -55,10 +55,7 @@ def fit_own_guard(
     defence = images[order[held_out:]], labels[order[held_out:]]
 
     device = device_of(classifier, torch.device("cpu"))
-    devices: int | list[int] = [device.index] if device.type == "cuda" else 1
-    runtime = Runtime(
-        "cuda" if device.type == "cuda" else "cpu", devices, precision="32-true", progress=progress, seed=seed
-    )
+    runtime = Runtime.beside(classifier, seed, progress)
     plan = _repair_plan(defence[0]) if repair else None
     fitted = fit_guard(
         runtime, classifier, detector, attack, false_alarm, plan, defence, defence, images[order[:held_out]]

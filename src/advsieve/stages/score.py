@@ -1,7 +1,7 @@
 """Judging a guard: one verdict per source image and attack."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from advsieve.loops.runtime import Runtime
 from advsieve.loops.shards import map_shards
 from advsieve.metrics import Outcomes
 from advsieve.stages.attack import attack_set
+from advsieve.stages.audit import Adaptive, attack_guard, review_attack
 from advsieve.store import Tensors
 
 _EXAMPLES = 8
@@ -24,12 +25,45 @@ class Judged(NamedTuple):
     # The first few images, as judged and as purified, in uint8.
     examples: Tensor
     purified: Tensor | None
+    review: dict[str, Any] | None = None
 
 
 def judge_guard(
-    runtime: Runtime, guard: Guard, attacks: Mapping[str, Attack], images: Tensor, labels: Tensor
+    runtime: Runtime, guard: Guard, attacks: Mapping[str, Attack | Adaptive], images: Tensor, labels: Tensor
 ) -> dict[str, Judged]:
-    """The clean images' outcomes under "clean", then each attack's. Attacks see only the bare classifier."""
+    """The outcomes of the clean uint8 images under "clean", then each attack's."""
+    judged = {"clean": judge_images(runtime, "clean", guard, images, labels)}
+    clean = judged["clean"].outcomes
+    for name, attack in attacks.items():
+        if isinstance(attack, Adaptive):
+            judged[name] = judge_adaptive(runtime, name, attack, guard, images / 255, labels)[0]
+            outcomes = judged[name].outcomes
+            succeeded = clean.correct(clean.classifier_label) & ~outcomes.correct(outcomes.classifier_label)
+            outcomes = outcomes._replace(succeeded=succeeded)
+        else:
+            attacked = attack_set(runtime, f"Attacking with {name}", attack, guard.classifier, images, labels)
+            judged[name] = judge_images(runtime, name, guard, attacked.images, labels)
+            outcomes = judged[name].outcomes._replace(target=attacked.targets, succeeded=attacked.succeeded)
+        judged[name] = judged[name]._replace(outcomes=outcomes)
+    return judged
+
+
+def judge_adaptive(
+    runtime: Runtime, name: str, attack: Adaptive, guard: Guard, images: Tensor, labels: Tensor
+) -> tuple[Judged, Tensor]:
+    """The fresh verdicts on the worst images found, with their review, and those images."""
+    findings, traits = attack_guard(runtime, f"Attacking with {name}", attack, guard, images, labels)
+    judged = judge_images(runtime, name, guard, findings.images, labels)
+    if runtime.leads:
+        undetected = judged.outcomes.undetected_errors()
+        judged = judged._replace(
+            review=review_attack(runtime, attack, guard, traits, images, labels, findings, undetected)
+        )
+    return judged, findings.images
+
+
+def judge_images(runtime: Runtime, name: str, guard: Guard, images: Tensor, labels: Tensor) -> Judged:
+    guard = guard.reseeded(runtime.seed)
 
     def work(images: Tensor) -> Tensors:
         verdict = guard(images)
@@ -38,14 +72,10 @@ def judge_guard(
         bare = predict(guard.classifier, images / 255)
         return verdict._asdict() | {"classifier_label": bare, "purified_label": purified_label}
 
-    def judge(name: str, images: Tensor, targets: Tensor, succeeded: Tensor) -> Judged:
-        verdicts = map_shards(runtime, f"Judging {name}", work, guard, (images,))
-        examples = images[:_EXAMPLES].clone()
-        purified = None if guard.purifier is None else to_uint8(guard.purify(examples))
-        return Judged(Outcomes(labels, targets, succeeded=succeeded, **verdicts), examples, purified)
-
-    judged = {"clean": judge("clean", images, torch.full_like(labels, -1), torch.zeros_like(labels).bool())}
-    for name, attack in attacks.items():
-        attacked = attack_set(runtime, f"Attacking with {name}", attack, guard.classifier, images, labels)
-        judged[name] = judge(name, attacked.images, attacked.targets, attacked.succeeded)
-    return judged
+    verdicts = map_shards(runtime, f"Judging {name}", work, guard, (images,))
+    examples = images[:_EXAMPLES].clone()
+    purified = None if guard.purifier is None else to_uint8(guard.purify(examples))
+    outcomes = Outcomes(
+        labels, torch.full_like(labels, -1), succeeded=torch.zeros_like(labels).bool(), **verdicts
+    )
+    return Judged(outcomes, examples, purified)

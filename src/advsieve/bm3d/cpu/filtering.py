@@ -140,7 +140,7 @@ def _filter_group(
     lam: float,
     scratch: np.ndarray,
     estimates: np.ndarray,
-) -> float:
+) -> np.floating:
     """Shrink a group's Haar coefficients, add the weighted result to `estimates`, return the weight.
 
     The transform is in place: a pair's sum replaces its first block and its shrunk difference the

@@ -1,0 +1,117 @@
+"""Our PGD against ART's, and the audit against AutoAttack on an adversarially trained classifier."""
+
+import copy
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from advsieve import audit
+from advsieve.attacks.base import run_attack
+from advsieve.attacks.budget import Budget
+from advsieve.attacks.pgd import Pgd
+from advsieve.classify import predict
+from advsieve.data.splits import open_splits
+from advsieve.loops.datamodule import Pairs
+from advsieve.loops.runtime import Runtime
+from advsieve.loops.training import ClassifierModule, Recipe, fit
+from advsieve.stages.classifier import build_classifier, train_classifier
+from advsieve.store import Store
+from benchmarks.measure import Row, race, timed
+
+
+class AdversarialTraining(ClassifierModule):
+    eps = 51 / 255
+
+    def training_step(self, batch: Pairs) -> Tensor:
+        attack = Pgd(Budget("linf", self.eps * min(1, (self.current_epoch + 1) / 3)), 7)
+        attacked = run_attack(attack, self.network, *batch, seed=self.global_step).images / 255
+        return super().training_step((attacked, batch[1]))
+
+
+def against_art() -> Iterator[Row]:
+    from art.attacks.evasion import ProjectedGradientDescent
+    from art.estimators.classification import PyTorchClassifier
+
+    splits, network = (
+        open_splits("mnist5k", None, 100, 0),
+        build_classifier((1, 28, 28), 10, (16, 32, 64), None, 0),
+    )
+    train, validation = splits.train.load()[1:], splits.defence.load()[1:]
+    train_classifier(
+        Runtime("cpu", progress=False), network, Recipe(4, 64, 0.15, one_cycle=True), train, validation
+    )
+    _, images, labels = splits.test.load(500)
+    images = images / 255
+    correct = predict(network, images) == labels
+    wrapped = PyTorchClassifier(
+        copy.deepcopy(network), nn.CrossEntropyLoss(), (1, 28, 28), 10, clip_values=(0, 1), device_type="cpu"
+    )
+    for budget in (Budget("linf", 16 / 255), Budget("l2", 1.0)):
+        settings = {
+            "norm": "inf" if budget.norm == "linf" else 2,
+            "eps": budget.eps,
+            "eps_step": budget.eps / 8,
+        }
+        peer = ProjectedGradientDescent(
+            wrapped, **settings, max_iter=20, num_random_init=1, batch_size=128, verbose=False
+        )
+        runners = {
+            "advsieve": partial(run_attack, Pgd(budget, 20), network, images, labels, 0),
+            "ART": partial(peer.generate, images.numpy(), labels.numpy()),
+        }
+        results = race({who: partial(timed, run) for who, run in runners.items()}, 3)
+        unrounded = torch.from_numpy(results["ART"][1])
+        attacked = {
+            "ours": results["advsieve"][1].images / 255,
+            "ART's": budget.round_within(images, unrounded) / 255,
+            "ART's, unrounded": unrounded,
+        }
+        success = {
+            f"success, {who}": float((predict(network, each) != labels)[correct].float().mean())
+            for who, each in attacked.items()
+        }
+        own, theirs = results["advsieve"][0], results["ART"][0]
+        yield {
+            "budget": str(budget),
+            "n": int(correct.sum()),
+            **success,
+            "our s": own,
+            "its s": theirs,
+            "times faster": theirs / own,
+        }
+
+
+def against_autoattack(folder: Path, count: int) -> Iterator[Row]:
+    from pyautoattack import AutoAttack
+
+    splits, network = (
+        open_splits("mnist5k", None, 100, 0),
+        build_classifier((1, 28, 28), 10, (16, 32, 64), None, 0),
+    )
+    runtime = Runtime("cpu", precision="32-true", progress=False, store=Store(folder))
+    learner = AdversarialTraining(
+        "robust classifier", network, Recipe(8, 64, 0.1, one_cycle=True), runtime.log
+    )
+    fit(runtime, learner, splits.train.load()[1:], splits.defence.load()[1:])
+    _, images, labels = splits.test.load(count)
+    images, eps = images / 255, learner.eps
+
+    peer = AutoAttack(
+        network.requires_grad_(False), norm="Linf", eps=eps, version="standard", device="cpu", seed=0
+    )
+    runners = {
+        "no attack": lambda: images,
+        "advsieve.audit, with its checks": lambda: audit(network, images, labels, eps, progress=False).images,
+        "AutoAttack, standard": lambda: peer.run_standard_evaluation(images, labels, batch_size=256)[0],
+    }
+    for who, run in runners.items():
+        seconds, attacked = timed(run)
+        yield {
+            "attack": who,
+            "n": len(labels),
+            "accuracy": float((predict(network, attacked) == labels).float().mean()),
+            "s": seconds,
+        }

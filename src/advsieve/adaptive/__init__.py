@@ -1,0 +1,1 @@
+"""Attacks that know the guard, and checks on those attacks."""

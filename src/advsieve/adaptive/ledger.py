@@ -1,0 +1,66 @@
+"""The worst image found so far for each input, as judged by the real guard on 8 bits."""
+
+from itertools import count
+
+import torch
+from torch import Tensor
+
+from advsieve.adaptive.standin import Route
+from advsieve.adaptive.traits import Traits
+from advsieve.attacks.budget import Budget
+from advsieve.classify import batch_size_for
+from advsieve.guard import Guard
+from advsieve.images import to_uint8
+
+# An image's harm: 1 for a wrong label, and 2 more if it is not flagged. Luck counts for a share of each.
+WRONG, UNDETECTED = 1.0, 3.0
+_RANDOM_DRAWS = 6
+
+
+class Ledger:
+    """`known_seed` fixes the detector's randomness, which is otherwise fresh at each judgement."""
+
+    def __init__(
+        self,
+        guard: Guard,
+        traits: Traits,
+        clean: Tensor,
+        labels: Tensor,
+        budget: Budget,
+        seed: int,
+        known_seed: int | None = None,
+    ) -> None:
+        self.guard, self.traits, self.clean, self.labels, self.budget = guard, traits, clean, labels, budget
+        self._seeds = count(seed << 32 | 1 << 31) if known_seed is None else count(known_seed, 0)
+        self._slack = traits.score_noise if known_seed is None else 0.0
+        self.images = to_uint8(clean)
+        self.harm = self._judge(self.images, labels)
+        self.attack = 0  # the number of the attack that is running; 0 stands for the clean image
+        self.found_by = torch.zeros_like(labels)
+        self.unconverged = torch.zeros_like(labels, dtype=torch.bool)
+
+    def is_open(self, route: Route) -> Tensor:
+        """Where an attack by this route could still do more harm."""
+        return self.harm < (UNDETECTED if route == "slip" else WRONG)
+
+    def open_batches(self, route: Route) -> list[Tensor]:
+        rows = torch.nonzero(self.is_open(route))[:, 0]
+        return list(rows.split(batch_size_for(self.clean))) if len(rows) else []
+
+    def offer(self, rows: Tensor, images: Tensor) -> None:
+        """Round the images into the budget, and keep those that do more harm than the rows' own."""
+        if not len(rows):
+            return
+        images = self.budget.round_within(self.clean[rows], images)
+        harm = self._judge(images, self.labels[rows])
+        worse = harm > self.harm[rows]
+        rows = rows[worse]
+        self.images[rows], self.harm[rows], self.found_by[rows] = images[worse], harm[worse], self.attack
+
+    def _judge(self, images: Tensor, labels: Tensor) -> Tensor:
+        harms = []
+        for _ in range(_RANDOM_DRAWS if self.traits.random_labels else 1):
+            verdict = self.guard.reseeded(next(self._seeds))(images)
+            safely_below = verdict.score <= self.guard.threshold - 2 * self._slack
+            harms.append((verdict.label != labels) * (1 + ~verdict.flagged * (1.0 + safely_below)))
+        return torch.stack(harms).mean(0)

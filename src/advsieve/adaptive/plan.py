@@ -1,0 +1,110 @@
+"""Which attacks run, cheapest first. Each gets only the images that the earlier ones left."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from advsieve.adaptive import blackbox
+from advsieve.adaptive.gradient import Climb
+from advsieve.adaptive.ledger import Ledger
+from advsieve.adaptive.standin import StandIn
+from advsieve.adaptive.traits import Traits
+from advsieve.attacks.budget import Budget
+from advsieve.errors import InputError
+from advsieve.guard import Guard
+
+WHITE_BOX = ("joint", "pgd", "bpda", "selective", "orthogonal", "features", "rivals", "exact")
+BLACK_BOX = ("grey", "noise", "transfer", "square")
+ATTACKS = WHITE_BOX + BLACK_BOX
+QUICK = WHITE_BOX[:3]
+
+Move = Callable[[Ledger, StandIn], None]
+
+
+@dataclass(frozen=True)
+class Effort:
+    """`steps` for each gradient attack, `rivals` wrong classes to aim at, and `queries` for Square.
+
+    `study` images go into the curves and their checks: by default 64 of 32×32, and fewer of larger ones.
+    """
+
+    attacks: tuple[str, ...] = ATTACKS
+    steps: int = 60
+    rivals: int = 9
+    queries: int = 2000
+    study: int | None = None
+
+    def __post_init__(self) -> None:
+        if not self.attacks or set(self.attacks) - set(ATTACKS):
+            raise InputError(f"Choose attacks from {', '.join(ATTACKS)}, not {list(self.attacks)}.")
+        if min(self.steps, self.rivals, self.queries) < 1 or (self.study or 0) < 0:
+            raise InputError(
+                "An audit needs steps, rivals and queries of at least 1, and study of 0 or more."
+            )
+
+
+class Findings(NamedTuple):
+    images: Tensor  # uint8
+    harm: Tensor
+    found_by: Tensor  # 0 for the clean image, else 1 + the attack's place in ATTACKS
+    unconverged: Tensor
+
+
+@torch.no_grad()
+def find_worst(
+    guard: Guard,
+    traits: Traits,
+    images: Tensor,
+    labels: Tensor,
+    budget: Budget,
+    effort: Effort,
+    seed: int,
+    substitute: nn.Module | None = None,
+    randomness_known: bool = False,
+) -> Findings:
+    """The worst image within the budget for each float image. The guard must be in eval mode."""
+    # The final verdict is drawn from `seed` itself, which the attacker must not share.
+    own_seed = seed + 2**63
+    ledger = Ledger(guard, traits, images, labels, budget, seed, own_seed if randomness_known else None)
+    stand_in = StandIn(guard, traits, own_seed)
+    for ledger.attack, name in enumerate(ATTACKS, start=1):
+        if name in effort.attacks and budget.radius > 0:
+            for move in _moves(name, traits, effort, substitute):
+                move(ledger, stand_in)
+    return Findings(ledger.images, ledger.harm, ledger.found_by, ledger.unconverged)
+
+
+def _moves(name: str, traits: Traits, effort: Effort, substitute: nn.Module | None) -> list[Move]:
+    steps, gated, purified = (
+        effort.steps,
+        traits.detector_gradient is not None,
+        traits.purifier_gradient is not None,
+    )
+    rival_step, rival_signed = (0.3, False) if gated else (2.0, True)
+    # Small steps leave little noise for a detector to see, but make no headway against a random one.
+    careful = 0.5 if traits.score_noise else 0.15
+    rivals: list[Move] = [
+        Climb("joint", steps, rival_step, rival_signed, rival=rank)
+        for rank in range(1, min(effort.rivals, traits.classes - 1) + 1)
+    ]
+    moves: dict[str, list[tuple[bool, Move]]] = {
+        "joint": [(gated, Climb("joint", steps, careful, signed=False))],
+        "pgd": [(True, Climb("label", steps, 1.0))],
+        "bpda": [(purified, Climb("joint", steps, 0.5, route="bpda"))],
+        "selective": [(gated, Climb("selective", steps, careful))],
+        "orthogonal": [(gated, Climb("orthogonal", steps, careful))],
+        "features": [(gated, Climb("features", steps, 0.2, signed=False))],
+        "rivals": [(True, move) for move in rivals],
+        "exact": [(bool(traits.purifier_gradient), Climb("joint", steps, 0.5, route="exact"))],
+        "grey": [(True, blackbox.grey)],
+        "noise": [(True, blackbox.noise)],
+        "transfer": [] if substitute is None else [(True, blackbox.Transfer(substitute, steps))],
+        "square": [
+            (True, blackbox.Square(effort.queries)),
+            (purified, blackbox.Square(effort.queries, "bpda")),
+        ],
+    }
+    return [move for applies, move in moves[name] if applies]

@@ -1,0 +1,106 @@
+"""The guard as an attacker uses it: margins with gradients, whatever its parts are like."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from advsieve.adaptive.bpda import with_identity_gradient
+from advsieve.adaptive.traits import Traits, surrogate_of
+from advsieve.attacks.pgd import gradient_of
+from advsieve.detectors import Detector
+from advsieve.guard import Guard
+
+# "slip" goes past the detector to the classifier. The others are flagged on purpose, and go through
+# the purifier by its true gradient or as if it were the identity.
+Route = Literal["slip", "exact", "bpda"]
+
+_RANDOM_DRAWS = 8
+_DIFFERENCE_PAIRS = 8
+_DIFFERENCE_STEP = 1 / 255
+
+
+def unit(directions: Tensor) -> Tensor:
+    """Each image's direction scaled to a root mean square of 1, or left at 0."""
+    directions = directions.nan_to_num(0, 0, 0)
+    directions = directions / directions.abs().amax((1, 2, 3), keepdim=True).clamp(min=1e-37)
+    return directions / directions.square().mean((1, 2, 3), keepdim=True).sqrt().clamp(min=1e-12)
+
+
+def label_margin(logits: Tensor, labels: Tensor) -> Tensor:
+    """Above 0 where the label is wrong. It is in units of the logits' own spread."""
+    others = logits.scatter(1, labels[:, None], -torch.inf).amax(1)
+    spread = logits.std(1, correction=0).clamp(min=1e-30) if logits.shape[1] > 2 else 1
+    return (others - logits.gather(1, labels[:, None])[:, 0]) / spread
+
+
+class StandIn:
+    def __init__(self, guard: Guard, traits: Traits, seed: int) -> None:
+        self.guard, self.traits = guard.reseeded(seed), traits
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def logits(self, images: Tensor, route: Route) -> Tensor:
+        guard = self.guard
+        if route == "slip":
+            return self.traits.classifier.logits(guard.classifier, images)
+        if guard.purifier is not None and route == "exact":
+            images = guard.purifier(images)
+        elif guard.purifier is not None:
+            with torch.no_grad():
+                purified = guard.purifier(images.detach())
+            images = with_identity_gradient(purified, images)
+        return self.traits.recovery.logits(
+            guard.classifier if guard.recovery is None else guard.recovery, images
+        )
+
+    def climb_logits(
+        self, images: Tensor, route: Route, loss: Callable[[Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """The logits, and the direction that raises their loss, both averaged over any randomness."""
+        drawn: list[Tensor] = []
+
+        def measure(images: Tensor) -> Tensor:
+            drawn.append(self.logits(images, route))
+            return loss(drawn[-1])
+
+        total = torch.zeros_like(images)
+        for _ in range(_RANDOM_DRAWS if self.traits.random_labels else 1):
+            if (gradient := gradient_of(measure, images)[1]) is not None:
+                total += gradient
+        return torch.stack(drawn).detach().mean(0), unit(total)
+
+    def gate_margin(self, scores: Tensor, route: Route) -> Tensor:
+        """Above 0 where the gate opens to this route, with room for the detector's randomness."""
+        below = self.guard.threshold - scores
+        return (
+            (below if route == "slip" else -below) - 2 * self.traits.score_noise
+        ) / self.traits.score_spread
+
+    def scores(self, images: Tensor) -> Tensor:
+        return surrogate_of(self.guard)(images).float()
+
+    def features(self, images: Tensor) -> Tensor:
+        detector = self.guard.detector
+        return detector.features(images) if isinstance(detector, Detector) else self.scores(images)[:, None]
+
+    def climb_gate(self, images: Tensor, clean: Tensor, route: Route) -> tuple[Tensor, Tensor]:
+        """`gate_margin`, and the direction that raises it."""
+        if self.traits.detector_gradient:
+            scores, gradient = gradient_of(self.scores, images)
+        else:
+            # Without a gradient, the best guess is that the score rises away from the clean image.
+            scores, gradient = self.scores(images), unit(self._differences(images)) + unit(images - clean)
+        rising = torch.zeros_like(images) if gradient is None else unit(gradient)
+        return self.gate_margin(scores, route), -rising if route == "slip" else rising
+
+    def _differences(self, images: Tensor) -> Tensor:
+        """The score's gradient, estimated from pairs of opposite random changes."""
+        estimate = torch.zeros_like(images)
+        for _ in range(_DIFFERENCE_PAIRS):
+            change = (torch.randint(2, images.shape, generator=self.generator) * 2 - 1).to(
+                images
+            ) * _DIFFERENCE_STEP
+            up, down = (self.scores((images + side * change).clamp(0, 1)) for side in (1, -1))
+            estimate += (up - down)[:, None, None, None] * change
+        return estimate

@@ -1,0 +1,102 @@
+"""Running the adaptive attacks over the devices, and reviewing them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from advsieve.adaptive.plan import Effort, Findings, find_worst
+from advsieve.adaptive.review import review
+from advsieve.adaptive.traits import Traits, probe
+from advsieve.attacks.budget import Budget
+from advsieve.classify import device_of, evaluating
+from advsieve.guard import Guard
+from advsieve.images import to_uint8
+from advsieve.loops.runtime import Runtime
+from advsieve.loops.shards import map_shards
+from advsieve.loops.training import ClassifierModule, Recipe, fit
+from advsieve.nets.convnet import ConvNet
+from advsieve.stages.attack import classify_set
+from advsieve.stages.classifier import seeded
+from advsieve.store import Tensors
+
+_SUBSTITUTE_PIXELS = 2**20
+
+
+@dataclass(frozen=True)
+class Adaptive:
+    """An attacker who knows the whole guard."""
+
+    budget: Budget
+    effort: Effort
+
+
+def attack_guard(
+    runtime: Runtime, title: str, attack: Adaptive, guard: Guard, images: Tensor, labels: Tensor
+) -> tuple[Findings, Traits]:
+    """The worst image found for each float image, and the traits that the attacks relied on."""
+    device = device_of(guard, images.device)
+    with evaluating(guard), torch.no_grad():
+        traits = probe(guard, images.to(device), labels.to(device))
+    substitute = (
+        _substitute(runtime, guard.classifier, images, traits.classes)
+        if "transfer" in attack.effort.attacks
+        else None
+    )
+
+    def work(images: Tensor, labels: Tensor) -> Tensors:
+        return find_worst(
+            guard, traits, images, labels, attack.budget, attack.effort, runtime.seed, substitute
+        )._asdict()
+
+    networks = nn.ModuleList([guard] if substitute is None else [guard, substitute])
+    cache = "audits", (attack, traits, runtime.seed, guard.parts() | {"about": None})
+    return Findings(**map_shards(runtime, title, work, networks, (images, labels), cache)), traits
+
+
+def review_attack(
+    runtime: Runtime,
+    attack: Adaptive,
+    guard: Guard,
+    traits: Traits,
+    images: Tensor,
+    labels: Tensor,
+    findings: Findings,
+    undetected: Tensor,
+) -> dict[str, Any]:
+    runtime.say("Checking the attack itself.")
+    home, device = device_of(guard, images.device), runtime.device
+    images, labels, undetected, *found = (
+        tensor.to(device) for tensor in (images, labels, undetected, *findings)
+    )
+    try:
+        with evaluating(guard.to(device)):
+            return review(
+                guard,
+                traits,
+                images,
+                labels,
+                Findings(*found),
+                undetected,
+                attack.budget,
+                attack.effort,
+                runtime.seed,
+            )
+    finally:
+        guard.to(home)
+
+
+def _substitute(runtime: Runtime, classifier: nn.Module, images: Tensor, classes: int) -> nn.Module:
+    """A small network that learns the classifier's labels for these images, and for blends of them."""
+    count, channels, height, width = images.shape
+    generator = torch.Generator().manual_seed(runtime.seed)
+    wanted = max(32, _SUBSTITUTE_PIXELS // (height * width))
+    own, other = torch.arange(wanted) % count, torch.randint(count, (wanted,), generator=generator)
+    queries = to_uint8(images[own].lerp(images[other], torch.rand(wanted, 1, 1, 1, generator=generator) / 2))
+    answers = classify_set(runtime, classifier, queries)
+    widths = (16, 32, 64)[: min(height, width).bit_length() - 1]
+    network = seeded(lambda: ConvNet(channels, classes, widths), runtime.seed)
+    learner = ClassifierModule("substitute", network, Recipe(6, 32, 0.1, one_cycle=True), runtime.log)
+    fit(runtime, learner, (queries, answers), (queries[:32], answers[:32]))
+    return network
