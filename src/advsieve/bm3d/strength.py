@@ -35,15 +35,9 @@ def thresholds(images: Tensor, lam: Strength | None, sigma: Strength | str | Non
         )
     if not (values.isfinite() & (values >= 0)).all():
         raise InputError(f"{name} must be finite and not negative. Use 0 to leave a channel as it is.")
-    if (
-        sigma is not None
-        and (values > 1).any()
-        and len(images)
-        and images.detach().abs().max() < values.max() * 2
-    ):
-        raise InputError(
-            f"sigma is on the images' [0, 1] scale. Use {values.max():g}/255, not {values.max():g}."
-        )
+    if sigma is not None and (values > 1).any():
+        most = float(values.detach().max())
+        raise InputError(f"sigma and the images are on the [0, 1] scale. Use {most:g}/255, not {most:g}.")
     return values.expand(count, channels) * (1 if sigma is None else LAMBDA_PER_SIGMA)
 
 

@@ -38,6 +38,7 @@ def run(values: dict[str, Any], folder: Path) -> None:
         train[0].shape[1:], dataset.classes, wanted.widths, wanted.weights, settings.seed
     )
     detector = make_detector(settings.detector.name, classifier, settings.detector.options)
+    detector.reseed(settings.seed)
     false_alarm = false_alarm_for(detector, settings.false_alarm)
     if false_alarm is not None:
         check_calibration_size(len(splits.calibration), false_alarm)
