@@ -32,7 +32,7 @@ def markdown(rows: list[Row]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "names", nargs="*", help="package, vapoursynth, trade-off, search, nss, art, autoattack or gpu"
+        "names", nargs="*", help="see docs/benchmarks.md; by default all but gpu and autoattack"
     )
     parser.add_argument("--guard", type=Path, help="a CIFAR-10 guard, whose classifier the search then uses")
     parser.add_argument("--data-dir", type=Path)
@@ -48,6 +48,8 @@ def main() -> None:
         "search": partial(
             searching.searching, options.guard, options.data_dir, options.images, options.device
         ),
+        "floor": denoising.floor,
+        "largest": denoising.largest,
         "nss": features.features,
         "art": attacking.against_art,
     }

@@ -1,11 +1,15 @@
 """BM3D against its peers, with PSNR beside every time."""
 
 import importlib.util
+import json
+import subprocess
+import sys
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor
@@ -124,3 +128,34 @@ def on_gpu() -> Iterator[Row]:
             )
         with torch.no_grad():
             yield from _rows(name, clean, race(runners))
+
+
+def floor() -> Iterator[Row]:
+    """The least time for a 32×32 colour image, from this machine's speeds at multiplying and copying."""
+    profile, positions = PROFILES["standard"], 25
+    starts = profile.hard.references(32)
+    windows = (np.minimum(starts, 19) + np.minimum(positions - 1 - starts, 19) + 1).sum() ** 2
+    # Matching adds 3 new rows of 8 for each candidate. A channel takes 5 separable block transforms,
+    # and each coefficient of a full group 3 products in the hard stage and 5 in the Wiener stage.
+    matching, transform = 2 * windows * 3 * 8, 32 * positions * 64 + positions**2 * 512
+    groups = len(starts) ** 2 * 64 * (3 * profile.hard.group + 5 * profile.wiener.group)
+    products = int(matching + 3 * (5 * transform + groups))
+
+    matrix, block, noisy = torch.rand(2048, 2048), torch.rand(2**26), with_noise(photo_crops(512, 32), SIGMA)
+    work = {"multiply": partial(torch.mm, matrix, matrix), "copy": partial(block.clone().copy_, block)}
+    runners = {name: partial(timed, run) for name, run in work.items()}
+    times = race(runners | {"ours": partial(ours, noisy, "standard")})
+    arithmetic, own = products / 2048**3 * times["multiply"][0], times["ours"][0] / len(noisy)
+    yield {
+        "multiply-adds": products,
+        "arithmetic floor, µs": 1e6 * arithmetic,
+        "memory floor, µs": 1e6 * noisy[0].numel() / len(block) * times["copy"][0],
+        "ours, µs": 1e6 * own,
+        "times the floor": own / arithmetic,
+    }
+
+
+def largest() -> Iterator[Row]:
+    """Time and memory for 50 megapixels of colour, in a process of its own."""
+    done = subprocess.run([sys.executable, "-m", "benchmarks.largest"], capture_output=True, check=True)
+    yield json.loads(done.stdout)

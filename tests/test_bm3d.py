@@ -9,6 +9,7 @@ import pytest
 import pywt
 import scipy.fft
 import torch
+from llvmlite.binding import get_host_cpu_features
 
 from advsieve import InputError, denoise
 from advsieve.bm3d import backends, definition
@@ -180,9 +181,13 @@ def test_works_in_loader_workers_after_use_in_the_parent(crops):
     assert torch.equal(next(iter(loader)), wanted)
 
 
-def test_kernels_built_for_a_processor_without_wide_vectors_agree(crops, tmp_path, monkeypatch):
+@pytest.mark.parametrize("processor", ["generic", "haswell"])
+def test_kernels_built_for_narrower_vectors_agree(crops, tmp_path, monkeypatch, processor):
+    if processor == "haswell" and not get_host_cpu_features().get("avx2"):
+        pytest.skip("needs AVX2")
     torch.save(images := noisy(crops[:2], 0.1), tmp_path / "images.pt")
-    monkeypatch.setenv("NUMBA_CPU_NAME", "generic")
+    monkeypatch.setenv("NUMBA_CPU_NAME", processor)
+    monkeypatch.setenv("NUMBA_CPU_FEATURES", "")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     code = (
         "import sys, torch, advsieve as a; torch.save(a.denoise(torch.load(sys.argv[1]), 0.27), sys.argv[1])"

@@ -8,13 +8,16 @@ from pathlib import Path
 import hydra
 import numpy as np
 import pytest
+import torch
 from omegaconf import OmegaConf
 from PIL import Image
+from torch import nn
 
 from advsieve import Guard
 from advsieve.cli.main import launch
 from advsieve.cli.settings import EvaluateSettings, TrainSettings
 from advsieve.loops.training import Learner
+from advsieve.stages.classifier import load_weights
 from advsieve.store import fingerprint
 
 ROOT = Path(__file__).parents[1]
@@ -270,3 +273,11 @@ def test_the_adaptive_suite(project, tmp_path, capsys):
     assert attacks["adaptive_l2"]["settings"]["effort"]["steps"] == 30
     assert "binarization test" in page and "adaptive error by eps" in page
     assert "knows the guard gets wrong labels past it" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("prefix", ["", "network."])
+def test_weights_of_a_network_with_a_layer_called_classifier(tmp_path, prefix):
+    source, target = (nn.ModuleDict({"stem": nn.Linear(2, 2), "classifier": nn.Linear(2, 2)}) for _ in "ab")
+    torch.save({"state_dict": source.state_dict(prefix=prefix)}, tmp_path / "weights.ckpt")
+    load_weights(target, tmp_path / "weights.ckpt")
+    assert fingerprint(target) == fingerprint(source)

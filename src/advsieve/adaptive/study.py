@@ -66,7 +66,9 @@ def study(
     def measure(eps: float, steps: int, attacks: tuple[str, ...] = QUICK) -> Point:
         within, trying = Budget(budget.norm, eps), replace(effort, attacks=attacks, steps=steps)
         verdict = judge(find_worst(guard, traits, images, labels, within, trying, seed).images)
-        undefended = bare(find_worst(bare, bare_traits, images, labels, within, trying, seed).images)
+        undefended = verdict
+        if traits.detector_gradient is not None:
+            undefended = bare(find_worst(bare, bare_traits, images, labels, within, trying, seed).images)
         wrong = verdict.label != labels
         events = undefended.label != labels, wrong, wrong & ~verdict.flagged
         return Point(eps, steps, len(labels), *(float(each.float().mean()) for each in events))

@@ -74,10 +74,9 @@ def load_weights(network: nn.Module, path: Path) -> None:
         raise InputError(
             f"Cannot read classifier.weights={path}: {cause}. Give a state dict as .safetensors or .pt."
         ) from error
-    for prefix in ("classifier.", "network."):
-        state = {
-            name.removeprefix(prefix): t for name, t in state.items() if name.startswith(prefix)
-        } or state
+    first = next(iter(network.state_dict()))
+    if prefix := next((each for each in ("classifier.", "network.") if each + first in state), None):
+        state = {name.removeprefix(prefix): t for name, t in state.items() if name.startswith(prefix)}
     try:
         network.load_state_dict(state)
     except RuntimeError as error:
