@@ -6,7 +6,8 @@ import pytest
 from advsieve.bm3d.cpu import lanes
 
 
-@numba.njit
+# Without reference counting, which Numba lowers to instructions of the host processor.
+@numba.njit(_nrt=False)
 def every_operation(values, results, kept):
     first, second = lanes.load(values, 0), lanes.load(values, 17)
     lanes.store(results, 0, lanes.minimum(first, second) / lanes.maximum(lanes.magnitude(second), 2))
