@@ -1,8 +1,8 @@
 images: 30000
 training:
-  epochs: 5
+  epochs: 10
   batch_size: 128
-  rate: 0.05
+  rate: 0.1
   one_cycle: true
   weight_decay: 1.0e-3
   shift: 2

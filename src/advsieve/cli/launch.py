@@ -22,8 +22,8 @@ _PATH_KEYS = ("data_dir", "output_dir", "guard", "classifier.weights")
 
 
 def stop(error: Exception) -> NoReturn:
-    mend = " Check the path, its permissions and the free space." if isinstance(error, OSError) else ""
-    print(f"error: {error}{mend and '.'}{mend}", file=sys.stderr)
+    mend = ". Check the path, its permissions and the free space." if isinstance(error, OSError) else ""
+    print(f"error: {error}{mend}", file=sys.stderr)
     sys.exit(2)
 
 
@@ -63,11 +63,11 @@ def _quoted_if_path(argument: str, sweeping: bool) -> str:
 
 def _dataset_of_guard(arguments: list[str]) -> list[str]:
     """A guard that is given without a data set is judged on its own."""
-    keys = {argument.partition("=")[0] for argument in arguments}
+    by_key = {argument.partition("=")[0]: argument for argument in arguments}
     if (
-        "guard" not in keys
-        or "dataset" in keys
-        or not (folder := _check("evaluate", arguments, ["guard"]).guard)
+        "guard" not in by_key
+        or "dataset" in by_key
+        or not (folder := _check("evaluate", [by_key["guard"]]).guard)
     ):
         return []
     from advsieve.bundle import read_manifest
@@ -80,21 +80,19 @@ def _dataset_of_guard(arguments: list[str]) -> list[str]:
     return [f"dataset={dataset}"]
 
 
-def _check(command: str, arguments: list[str], only: list[str] | None = None) -> DictConfig:
+def _check(command: str, arguments: list[str]) -> DictConfig:
     """Compose the config once, to explain a mistake before Hydra suggests adding the mistyped key."""
-    groups = [entry.name for entry in files(_CONFIG).iterdir() if entry.is_dir() and _options(entry.name)]
     pairs = [argument.partition("=") for argument in arguments]
-    if only is not None:
-        arguments = ["".join(pair) for pair in pairs if pair[0] in only]
-    for key, equals, value in pairs:
-        if not equals and not key.startswith("~"):
-            raise InputError(
-                f"Cannot read {key!r}. Write each setting as KEY=VALUE, with no spaces around the =."
-            )
-        if key in groups and value not in _options(key):
-            raise InputError(f"There is no {key} {value!r}. Choose from: {', '.join(_options(key))}.")
-
     with hydra.initialize_config_module(_CONFIG, version_base="1.3"):
+        choices = hydra.compose(command, return_hydra_config=True).hydra.runtime.choices
+        groups = [name for name in choices if name.isidentifier()]
+        for key, equals, value in pairs:
+            if not equals and not key.startswith("~"):
+                raise InputError(
+                    f"Cannot read {key!r}. Write each setting as KEY=VALUE, with no spaces around the =."
+                )
+            if key in groups and value not in _options(key):
+                raise InputError(f"There is no {key} {value!r}. Choose from: {', '.join(_options(key))}.")
         try:
             config = hydra.compose(command, arguments)
             OmegaConf.to_container(config, resolve=True)
@@ -104,11 +102,8 @@ def _check(command: str, arguments: list[str], only: list[str] | None = None) ->
             raise InputError(f"Cannot read {error.override!r}. {mend}") from error
         except (HydraException, OmegaConfBaseException) as error:
             cause = str(error).splitlines()[0]
-        chosen = ["".join(pair) for pair in pairs if pair[0] in groups and _takes(command, pair[0])]
-        known = [
-            *_keys(OmegaConf.to_container(hydra.compose(command, chosen))),
-            *filter(lambda group: _takes(command, group), groups),
-        ]
+        chosen = hydra.compose(command, ["".join(pair) for pair in pairs if pair[0] in groups])
+    known = [*_keys(OmegaConf.to_container(chosen)), *groups]
     for key, _, _ in pairs:
         if key not in known and not key.startswith(("+", "~", "hydra")):
             raise InputError(f"{command} has no setting {key!r}. {_suggestion(key, known)}")
@@ -122,16 +117,6 @@ def _suggestion(key: str, known: list[str]) -> str:
         return "Name the detector too, as in detector=shuffle."
     close = difflib.get_close_matches(key, known, 1) or [name for name in known if name.endswith(f".{key}")]
     return f"Did you mean {close[0]}?" if close else "Add --help to see them all."
-
-
-def _takes(command: str, group: str) -> bool:
-    defaults = OmegaConf.create((files(_CONFIG) / f"{command}.yaml").read_text(encoding="utf-8")).defaults
-    return any(
-        group == str(name).split()[-1]
-        for entry in defaults
-        if entry != "_self_" and not isinstance(entry, str)
-        for name in entry
-    )
 
 
 def _options(group: str) -> list[str]:
