@@ -103,7 +103,7 @@ def trade_off(picture: Path) -> Iterator[Row]:
         for who, marker in (("vapoursynth", "s"), ("advsieve", "o"), ("standard", "*"), ("fast", "*")):
             points = [(row["ms an image"], row["PSNR"]) for row in rows if row["who"].startswith(who)]
             axes.scatter(*zip(*points, strict=True), marker=marker, s=160 if marker == "*" else 24, label=who)
-        axes.set(title=name, xlabel="ms an image", ylabel="PSNR (dB)", xscale="log")
+        axes.set(title=name, xlabel="ms an image", ylabel="PSNR (dB)", xlim=(0, None))
         axes.legend(frameon=False)
         yield from rows
     figure.savefig(picture, dpi=110)
@@ -141,11 +141,19 @@ def floor() -> Iterator[Row]:
     groups = len(starts) ** 2 * 64 * (3 * profile.hard.group + 5 * profile.wiener.group)
     products = int(matching + 3 * (5 * transform + groups))
 
-    matrix, block, noisy = torch.rand(2048, 2048), torch.rand(2**26), with_noise(photo_crops(512, 32), SIGMA)
-    work = {"multiply": partial(torch.mm, matrix, matrix), "copy": partial(block.clone().copy_, block)}
+    # A wide convolution comes nearer to the processor's peak than a matrix product does.
+    maps, filters = (
+        torch.rand(n, 256, side, side).to(memory_format=torch.channels_last)
+        for n, side in ((32, 34), (256, 3))
+    )
+    block, noisy = torch.rand(2**26), with_noise(photo_crops(512, 32), SIGMA)
+    work = {"multiply": partial(torch.conv2d, maps, filters), "copy": partial(block.clone().copy_, block)}
     runners = {name: partial(timed, run) for name, run in work.items()}
     times = race(runners | {"ours": partial(ours, noisy, "standard")})
-    arithmetic, own = products / 2048**3 * times["multiply"][0], times["ours"][0] / len(noisy)
+    arithmetic, own = (
+        products / (32**3 * filters.numel()) * times["multiply"][0],
+        times["ours"][0] / len(noisy),
+    )
     yield {
         "multiply-adds": products,
         "arithmetic floor, µs": 1e6 * arithmetic,

@@ -1,7 +1,7 @@
 """Denoise 50 megapixels, and print the time and the memory used beyond the input and output."""
 
 import json
-import resource
+from pathlib import Path
 
 import torch
 
@@ -10,7 +10,8 @@ from benchmarks.measure import photo_crops, psnr, timed
 
 
 def peak_gib() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20  # Linux counts KiB
+    # From Linux's own record, since getrusage would include the parent's peak.
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**20
 
 
 photo = photo_crops(1, 224)

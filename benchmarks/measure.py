@@ -23,10 +23,12 @@ def photo_crops(count: int, side: int) -> Tensor:
 
 
 def picture_sets() -> dict[str, Tensor]:
+    # The embedded digits are sorted by class, and the first few must be a mixed sample too.
+    digits = [index % 10 * 500 + index // 10 * 5 for index in range(1000)]
     grey = np.stack([data.camera(), data.brick(), data.grass(), data.moon()])[:, None]
     colour = np.stack([data.astronaut(), data.immunohistochemistry()]).transpose(0, 3, 1, 2).copy()
     return {
-        "28×28 grey": mnist.read_embedded().select(range(0, 5000, 5)).load().images / 255,
+        "28×28 grey": mnist.read_embedded().select(digits).load().images / 255,
         "32×32 colour": photo_crops(512, 32),
         "64×64 colour": photo_crops(128, 64),
         "224×224 colour": photo_crops(8, 224),

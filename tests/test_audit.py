@@ -172,7 +172,7 @@ def test_no_guard_beats_one_in_ten_at_half_the_range(digit_guard, digits, kind):
     rows = torch.cat([torch.nonzero(digits[1] == digit)[:3, 0] for digit in range(10)])
     guard = copy.deepcopy(digit_guard)
     if kind == "shuffle":
-        guard.detector, guard.threshold = ShuffleDetect(guard.classifier, 10), 0.45
+        guard.detector, guard.threshold = ShuffleDetect(guard.classifier, 10, seed=777), 0.45
     elif kind == "always flagged":
         guard.detector, guard.threshold = Always(), 0.0
     elif kind == "no gradients at all":
@@ -184,7 +184,7 @@ def test_no_guard_beats_one_in_ten_at_half_the_range(digit_guard, digits, kind):
 
 
 def test_a_random_detector_is_judged_afresh_and_keeps_its_secret(digit_net, digits):
-    guard, images = Guard(digit_net, ShuffleDetect(digit_net, 40), 0.505), digits[0][:12]
+    guard, images = Guard(digit_net, ShuffleDetect(digit_net, 40, seed=777), 0.505), digits[0][:12]
     before = guard(images).score
     result = audit(
         guard,
