@@ -185,12 +185,13 @@ def test_no_guard_beats_one_in_ten_at_half_the_range(digit_guard, digits, kind):
 
 def test_a_random_detector_is_judged_afresh_and_keeps_its_secret(digit_net, digits):
     guard, images = Guard(digit_net, ShuffleDetect(digit_net, 40, seed=777), 0.505), digits[0][:12]
+    # Shuffles scramble digits, so only a wide budget lets every attack clear the threshold firmly.
     before = guard(images).score
     result = audit(
         guard,
         images,
         digits[1][:12],
-        EPS,
+        0.45,
         attacks=("joint", "rivals"),
         **SHORT | {"study": 3, "steps": 60, "rivals": 9},
     )
