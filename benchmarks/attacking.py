@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from advsieve import audit
 from advsieve.attacks.base import run_attack
@@ -14,21 +14,12 @@ from advsieve.attacks.budget import Budget
 from advsieve.attacks.pgd import Pgd
 from advsieve.classify import predict
 from advsieve.data.splits import open_splits
-from advsieve.loops.datamodule import Pairs
+from advsieve.loops.hardening import Hardening
 from advsieve.loops.runtime import Runtime
-from advsieve.loops.training import ClassifierModule, Recipe, fit
+from advsieve.loops.training import Recipe
 from advsieve.stages.classifier import build_classifier, train_classifier
 from advsieve.store import Store
 from benchmarks.measure import Row, race, timed
-
-
-class AdversarialTraining(ClassifierModule):
-    eps = 51 / 255
-
-    def training_step(self, batch: Pairs) -> Tensor:
-        attack = Pgd(Budget("linf", self.eps * min(1, (self.current_epoch + 1) / 3)), 7)
-        attacked = run_attack(attack, self.network, *batch, seed=self.global_step).images / 255
-        return super().training_step((attacked, batch[1]))
 
 
 def against_art() -> Iterator[Row]:
@@ -92,12 +83,12 @@ def against_autoattack(folder: Path, count: int) -> Iterator[Row]:
         build_classifier((1, 28, 28), 10, (16, 32, 64), None, 0),
     )
     runtime = Runtime("cpu", precision="32-true", progress=False, store=Store(folder))
-    learner = AdversarialTraining(
-        "robust classifier", network, Recipe(8, 64, 0.1, one_cycle=True), runtime.log
+    recipe, eps = Recipe(8, 64, 0.1, one_cycle=True), 51 / 255
+    train_classifier(
+        runtime, network, recipe, splits.train.load()[1:], splits.defence.load()[1:], Hardening(7), eps
     )
-    fit(runtime, learner, splits.train.load()[1:], splits.defence.load()[1:])
     _, images, labels = splits.test.load(count)
-    images, eps = images / 255, learner.eps
+    images = images / 255
 
     peer = AutoAttack(
         network.requires_grad_(False), norm="Linf", eps=eps, version="standard", device="cpu", seed=0

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from advsieve.bm3d.transforms import from_opponent, to_opponent
+from advsieve.ops.colour import from_opponent, to_opponent
 from benchmarks.measure import psnr, timed
 
 PEER_PYTHON = Path(".venv-peers/bin/python")

@@ -13,6 +13,9 @@ defaults:
 output_dir: outputs/evaluate/${dataset.name}/${now:%Y-%m-%d_%H-%M-%S_%f}
 guard: null  # null is the data set's latest
 limit: ${dataset.limit}  # source images; null is all
-classifier:  # for photos and imagenet
+classifier:  # for photos and imagenet, or the code of your own network
   name: ${oc.select:dataset.pretrained,null}
+  _target_: null
   weights: null
+  mean: null
+  std: null

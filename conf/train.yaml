@@ -6,8 +6,8 @@ defaults:
   - optional regressor: ${dataset}
   - optional recovery: ${dataset}
   - purifier: adaptive_bm3d
-  - detector: nss
-  - attack: pgd  # what the detector learns from
+  - detector: fused
+  - attack: pgd  # what a detector learns from, unless it makes its own attacks
   - trainer: default
   - logger: wandb
   - experiment: null

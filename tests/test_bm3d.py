@@ -16,7 +16,8 @@ from advsieve.bm3d import backends, definition
 from advsieve.bm3d.cpu import steps
 from advsieve.bm3d.profile import PROFILES, Jobs
 from advsieve.bm3d.strength import estimate_sigma
-from advsieve.bm3d.transforms import block_transform, haar, opponent_matrix, to_opponent
+from advsieve.bm3d.transforms import block_transform, haar
+from advsieve.ops.colour import opponent_matrix, to_opponent
 
 STAGES = [stage for profile in PROFILES.values() for stage in (profile.hard, profile.wiener)]
 

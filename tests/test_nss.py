@@ -5,7 +5,7 @@ from scipy import ndimage, stats
 from sklearn.svm import SVC
 
 from advsieve import InputError, NssDetector, nss_features
-from advsieve.detectors.svm import KernelSvm
+from advsieve.nets.svm import KernelSvm
 from advsieve.ops import nss, nss_kernel
 
 
@@ -62,7 +62,7 @@ def test_gradient_predicts_a_small_change(crops):
 
 @pytest.mark.parametrize("kernel", ["sigmoid", "rbf"])
 def test_svm_equals_scikit_learn(kernel, monkeypatch):
-    monkeypatch.setattr("advsieve.detectors.svm._PENALTIES", (10.0,))
+    monkeypatch.setattr("advsieve.nets.svm._PENALTIES", (10.0,))
     scale = torch.logspace(-2, 2, 18)
     rows = torch.cat([torch.randn(60, 18), torch.randn(60, 18) + 0.7]) * scale
     svm = KernelSvm(kernel)

@@ -1,5 +1,6 @@
 name: cifar10
 classes: 10
+class_names: [airplane, automobile, bird, cat, deer, dog, frog, horse, ship, truck]
 eps: 8/255
 eps_l2: 0.5
 defence: 2500

@@ -12,5 +12,7 @@ recovery:
   images: 300
   training:
     epochs: 2
+dataset:
+  defence: 100
 attack:
   steps: 5

@@ -1,6 +1,7 @@
-pairs: ${oc.select:dataset.pairs,10000}  # PGD images for the λ search
-eps_scales: [0.25, 0.5, 0.75, 1.0, 1.25]  # their budgets, as multiples of eps
+pairs: ${oc.select:dataset.pairs,4000}  # PGD images for the λ search
+eps_scales: [0.5, 1.0]  # their budgets, as multiples of eps
 attack_steps: 10
-grid: [0, 0.125, 0.25, 0.375, 0.5, 0.625, 0.75, 0.875, 1]
+grid: null  # the λ levels of each channel; null is 4 in proportion to eps
+gains: null  # factors to try on the predicted λ; null is 1 before a recovery classifier, else 1 to 4
 profile: standard
 backend: auto  # auto, numba, torch or package

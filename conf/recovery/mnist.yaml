@@ -1,6 +1,6 @@
-images: 30000
+images: 55000
 training:
-  epochs: 4
+  epochs: 5
   batch_size: 128
   rate: 0.1
   one_cycle: true

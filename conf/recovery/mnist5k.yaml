@@ -1,6 +1,6 @@
-images: 3000
+images: 2500
 training:
-  epochs: 8
+  epochs: 7
   batch_size: 64
   rate: 0.1
   one_cycle: true

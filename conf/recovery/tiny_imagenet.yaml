@@ -1,6 +1,6 @@
 images: 10000
 training:
-  epochs: 4
+  epochs: 6
   batch_size: 128
   rate: 0.05
   one_cycle: true

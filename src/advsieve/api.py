@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from advsieve import bundle, guard
 from advsieve.adaptive.checks import Check
-from advsieve.adaptive.plan import Effort
+from advsieve.adaptive.plan import Adaptive, Effort
 from advsieve.adaptive.traits import unguarded
 from advsieve.attacks.budget import Budget
 from advsieve.detectors import Detector
@@ -31,7 +31,7 @@ class Guard(guard.Guard):
         eps: float = 8 / 255,
         false_alarm: float | None = None,
         *,
-        detector: str | Detector = "nss",
+        detector: str | Detector = "fused",
         repair: bool = True,
         seed: int = 0,
         progress: bool = True,
@@ -105,7 +105,6 @@ def audit(
     `effort` takes `attacks`, `steps`, `rivals`, `queries` and `study`.
     """
     from advsieve.loops.runtime import Runtime  # Lightning is slow to import
-    from advsieve.stages.audit import Adaptive
     from advsieve.stages.score import judge_adaptive
 
     attack, target = Adaptive(Budget(norm, eps), Effort(**effort)), _as_guard(guard)

@@ -16,15 +16,19 @@ from advsieve.errors import InputError
 from advsieve.files import write_atomically
 from advsieve.guard import Guard
 from advsieve.nets.convnet import ConvNet
+from advsieve.nets.pretrained import Normalised, TimmNet, TorchvisionNet
 from advsieve.nets.regressor import LambdaRegressor
-from advsieve.nets.timm_net import TimmNet
 from advsieve.purifiers.adaptive_bm3d import AdaptiveBm3d
 from advsieve.store import packed
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "guard.json"
 
-_CLASSIFIERS: dict[str, type[nn.Module]] = {"convnet": ConvNet, "timm": TimmNet}
+_CLASSIFIERS: dict[str, type[nn.Module]] = {
+    "convnet": ConvNet,
+    "timm": TimmNet,
+    "torchvision": TorchvisionNet,
+}
 _PURIFIERS: dict[str, type[nn.Module]] = {"adaptive_bm3d": AdaptiveBm3d}
 _WEIGHTS_NAME = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
 
@@ -44,6 +48,7 @@ def save(guard: Guard, folder: str | Path) -> None:
         "format_version": FORMAT_VERSION,
         "weights": _weights_name(weights),
         "classifier": _entry(guard.classifier, _CLASSIFIERS) if built_in else None,
+        "normalised": type(guard.classifier) is Normalised,
         "detector": _entry(guard.detector, DETECTORS),
         "threshold": float(guard.threshold),
         "purifier": purifier,
@@ -57,6 +62,10 @@ def save(guard: Guard, folder: str | Path) -> None:
     for path in folder.iterdir():
         if _WEIGHTS_NAME.fullmatch(path.name) and path.name != manifest["weights"]:
             path.unlink()
+
+
+def check_savable(detector: nn.Module) -> None:
+    _entry(detector, DETECTORS)
 
 
 def read_manifest(folder: str | Path) -> dict[str, Any]:
@@ -86,7 +95,8 @@ def load(folder: str | Path, classifier: nn.Module | None = None) -> Guard:
     if manifest.get("classifier", {}) is None and classifier is None:
         raise InputError(
             f"The guard in {folder} was made for a network of your own, whose code is not saved. "
-            "Load it with Guard.load(folder, classifier=network)."
+            "Give it as Guard.load(folder, classifier=network), as --classifier module:factory, "
+            "or to evaluate.py as classifier.name=module:factory."
         )
     try:
         weights = (Path(folder) / Path(manifest["weights"]).name).read_bytes()
@@ -113,11 +123,14 @@ def load(folder: str | Path, classifier: nn.Module | None = None) -> Guard:
 def _build(manifest: dict[str, Any], classifier: nn.Module | None) -> Guard:
     if classifier is not None:
         classifier = copy.deepcopy(classifier)
-    elif manifest["classifier"]["kind"] == "timm":
-        # By name alone, so that the file cannot ask for a download.
-        classifier = TimmNet(manifest["classifier"]["config"]["name"])
+        if manifest.get("normalised") and type(classifier) is not Normalised:
+            classifier = Normalised(classifier)
     else:
-        classifier = _CLASSIFIERS[manifest["classifier"]["kind"]](**manifest["classifier"]["config"])
+        # Never `pretrained`, so that the file cannot ask for a download.
+        config = {
+            key: value for key, value in manifest["classifier"]["config"].items() if key != "pretrained"
+        }
+        classifier = _CLASSIFIERS[manifest["classifier"]["kind"]](**config)
     entry = manifest["detector"]
     detector = DETECTORS[entry["kind"]].for_classifier(classifier, **entry["config"])
     purifier = None

@@ -20,6 +20,10 @@ class Verdict(NamedTuple):
     score: Tensor
     flagged: Tensor
 
+    def undetected_errors(self, labels: Tensor) -> Tensor:
+        """Where the label is wrong and the image is not flagged."""
+        return (self.label != labels) & ~self.flagged
+
 
 class Guard(nn.Module):
     """Flags images that score above `threshold`. With a purifier, flagged images are purified and then

@@ -21,6 +21,7 @@ class Outcomes(NamedTuple):
     score: Tensor
     flagged: Tensor
     succeeded: Tensor
+    out_of_budget: Tensor  # the attack went too far, and was judged with its change shrunk
 
     def correct(self, labels: Tensor) -> Tensor:
         return labels == self.true_label
@@ -76,6 +77,7 @@ def summarise(clean: Outcomes, attacks: Mapping[str, Outcomes]) -> dict[str, Any
             detection_rate=rate(each.flagged[each.succeeded]),
             auroc=auroc(clean.score, each.score[each.succeeded]),
             failed_attack_flag_rate=rate(each.flagged[eligible & ~each.succeeded]),
+            out_of_budget_rate=rate(each.out_of_budget[eligible]),
             **_accuracies(each),
         )
         for name, each in attacks.items()

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from advsieve.files import write_atomically
 
 # Raise it when a stage would give another result for the same inputs, so that old entries are not hit.
 REVISION = 1
+_LIBRARIES = ("advsieve", "torch", "torchvision", "timm")
 
 Tensors = dict[str, Tensor]
 
@@ -42,10 +44,22 @@ def _describe(value: Any) -> Any:
         data = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
         return [str(value.dtype), value.shape, hashlib.sha256(data.data).hexdigest()]
     if isinstance(value, nn.Module):
-        return [type(value).__name__, getattr(value, "config", None), value.state_dict()]
+        return [type(value).__name__, getattr(value, "config", None), value.state_dict(), *_code_of(value)]
     return [
         type(value).__name__,
         {field.name: getattr(value, field.name) for field in dataclasses.fields(value)},
+    ]
+
+
+def _code_of(module: nn.Module) -> list[str]:
+    """The layout and source files of a user's own modules, which can change while their weights do not."""
+    homes = {type(part).__module__ for part in module.modules()}
+    if not (own := sorted(home for home in homes if home.partition(".")[0] not in _LIBRARIES)):
+        return []
+    files = (Path(getattr(sys.modules.get(home), "__file__", None) or "") for home in own)
+    return [
+        repr(module),
+        *(hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.is_file()),
     ]
 
 

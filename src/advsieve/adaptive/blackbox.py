@@ -9,6 +9,7 @@ from advsieve.adaptive.ledger import Ledger
 from advsieve.adaptive.standin import Route, StandIn, label_margin
 from advsieve.attacks.budget import Budget
 from advsieve.attacks.pgd import Pgd
+from advsieve.attacks.square import square_search
 from advsieve.randomness import image_generators
 
 
@@ -50,7 +51,7 @@ class Transfer:
 
 @dataclass(frozen=True)
 class Square:
-    """Random search on the whole guard, one square at a time (after Andriushchenko et al. 2020)."""
+    """The Square attack on the whole guard."""
 
     queries: int
     route: Route = "slip"
@@ -60,53 +61,23 @@ class Square:
             self._search(ledger, stand_in, rows)
 
     def _search(self, ledger: Ledger, stand_in: StandIn, rows: Tensor) -> None:
-        budget, clean, labels = ledger.budget, ledger.clean[rows], ledger.labels[rows]
-        _, channels, height, width = clean.shape
-        stripes = torch.randn(len(rows), channels, 1, width, generator=stand_in.generator).sign().to(clean)
-        change = budget.radius * budget.steepest(stripes.expand_as(clean))
-        merit, next_offer = torch.full_like(labels, -torch.inf, dtype=clean.dtype), torch.zeros_like(rows)
+        clean, next_offer = ledger.clean[rows], torch.zeros_like(rows)
 
-        for query in range(self.queries):
-            # The squares' share of the image falls from 80% to 0.2%.
-            share = 0.8 * 400 ** -((query / self.queries) ** 0.4)
-            side = min(max(1, round((share * height * width) ** 0.5)), height, width)
-            tried = self._propose(budget, change, side, stand_in.generator) if query else change
-            images = budget.round_within(clean, clean + tried) / 255
-            reached = label_margin(stand_in.logits(images, self.route), labels)
-            if stand_in.traits.detector_gradient is not None:
-                passing = stand_in.gate_margin(stand_in.scores(images), self.route)
-                reached = torch.where(passing < 0, reached.clamp(max=0) + passing, reached)
-            better = reached > merit
-            change[better], merit[better] = tried[better], reached[better]
+        def merit(live: Tensor, images: Tensor) -> Tensor:
+            reached = label_margin(stand_in.logits(images, self.route), ledger.labels[rows[live]])
+            if not stand_in.traits.gated:
+                return reached
+            passing = stand_in.gate_margin(stand_in.scores(images), self.route)
+            return torch.where(passing < 0, reached.clamp(max=0) + passing, reached)
 
-            ready = better & (reached > 0) & (query >= next_offer)
-            if ready.any():
-                ledger.offer(rows[ready], images[ready])
-                next_offer[ready] = query + 2 + query // 8
-                live = ledger.is_open(self.route)[rows]
-                rows, clean, labels, change, merit, next_offer = (
-                    each[live] for each in (rows, clean, labels, change, merit, next_offer)
-                )
-                if not len(rows):
-                    return
-        ledger.offer(rows, clean + change)
+        def finished(live: Tensor, images: Tensor, query: int) -> Tensor:
+            # The real guard can be slow, so each refusal makes the next offer wait longer.
+            due = query >= next_offer[live]
+            ledger.offer(rows[live[due]], images[due])
+            next_offer[live[due]] = query + 2 + query // 8
+            return live[~ledger.is_open(self.route)[rows[live]]]
 
-    @staticmethod
-    def _propose(budget: Budget, change: Tensor, side: int, generator: torch.Generator) -> Tensor:
-        count, channels, height, width = change.shape
-
-        def span(length: int) -> Tensor:
-            offsets = torch.arange(length) - torch.randint(length - side + 1, (count, 1), generator=generator)
-            return ((offsets >= 0) & (offsets < side)).to(change.device)
-
-        inside = span(height)[:, None, :, None] & span(width)[:, None, None, :]
-        signs = (torch.randint(2, (count, channels, 1, 1), generator=generator) * 2 - 1).to(change)
-        if budget.norm == "linf":
-            # A square that would stay as it is gets the opposite signs, so that no query is wasted.
-            same = ((change * signs > 0) | ~inside).flatten(1).all(1)[:, None, None, None]
-            return torch.where(inside, budget.radius * torch.where(same, -signs, signs), change)
-        # In L2 the square takes a random share of the budget from the rest of the image.
-        taken = (torch.rand(count, 1, 1, 1, generator=generator) * 0.5).to(change)
-        return budget.radius * budget.steepest(
-            budget.steepest(change) + taken * budget.steepest(inside * signs)
-        )
+        generators = image_generators(clean, stand_in.seed, f"square/{self.route}")
+        best = square_search(ledger.budget, clean, generators, self.queries, merit, finished)
+        still = ledger.is_open(self.route)[rows]
+        ledger.offer(rows[still], best[still])

@@ -112,7 +112,7 @@ class Climb:
 
         logits, to_fool = stand_in.climb_logits(images, self.route, loss)
         fooling = label_margin(logits, labels)
-        if self.rule == "label" or stand_in.traits.detector_gradient is None:
+        if self.rule == "label" or not stand_in.traits.gated:
             return fooling, to_fool, torch.full_like(fooling, torch.inf), torch.zeros_like(images)
         passing, to_pass = stand_in.climb_gate(images, clean, self.route)
         if self.rule == "features" and stand_in.traits.detector_gradient:

@@ -32,7 +32,6 @@ class Ledger:
     ) -> None:
         self.guard, self.traits, self.clean, self.labels, self.budget = guard, traits, clean, labels, budget
         self._seeds = count(seed << 32 | 1 << 31) if known_seed is None else count(known_seed, 0)
-        self._slack = traits.score_noise if known_seed is None else 0.0
         self.images = to_uint8(clean)
         self.harm = self._judge(self.images, labels)
         self.attack = 0  # the number of the attack that is running; 0 stands for the clean image
@@ -61,6 +60,6 @@ class Ledger:
         harms = []
         for _ in range(_RANDOM_DRAWS if self.traits.random_labels else 1):
             verdict = self.guard.reseeded(next(self._seeds))(images)
-            safely_below = verdict.score <= self.guard.threshold - 2 * self._slack
+            safely_below = verdict.score <= self.guard.threshold - 2 * self.traits.score_noise
             harms.append((verdict.label != labels) * (1 + ~verdict.flagged * (1.0 + safely_below)))
         return torch.stack(harms).mean(0)

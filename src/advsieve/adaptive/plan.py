@@ -46,6 +46,19 @@ class Effort:
             )
 
 
+@dataclass(frozen=True)
+class Adaptive:
+    """An attacker who knows the whole guard."""
+
+    budget: Budget
+    effort: Effort
+
+
+def attackers_seed(seed: int) -> int:
+    """The final verdict is drawn from `seed` itself, which the attacker must not share."""
+    return seed + 2**63
+
+
 class Findings(NamedTuple):
     images: Tensor  # uint8
     harm: Tensor
@@ -66,8 +79,7 @@ def find_worst(
     randomness_known: bool = False,
 ) -> Findings:
     """The worst image within the budget for each float image. The guard must be in eval mode."""
-    # The final verdict is drawn from `seed` itself, which the attacker must not share.
-    own_seed = seed + 2**63
+    own_seed = attackers_seed(seed)
     ledger = Ledger(guard, traits, images, labels, budget, seed, own_seed if randomness_known else None)
     stand_in = StandIn(guard, traits, own_seed)
     for ledger.attack, name in enumerate(ATTACKS, start=1):
@@ -80,7 +92,7 @@ def find_worst(
 def _moves(name: str, traits: Traits, effort: Effort, substitute: nn.Module | None) -> list[Move]:
     steps, gated, purified = (
         effort.steps,
-        traits.detector_gradient is not None,
+        traits.gated,
         traits.purifier_gradient is not None,
     )
     rival_step, rival_signed = (0.3, False) if gated else (2.0, True)

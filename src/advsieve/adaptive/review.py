@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from advsieve.adaptive.checks import attack_checks, guard_checks, study_checks
-from advsieve.adaptive.plan import ATTACKS, Effort, Findings
+from advsieve.adaptive.plan import ATTACKS, Adaptive, Findings, attackers_seed
 from advsieve.adaptive.standin import StandIn, label_margin
 from advsieve.adaptive.study import study
 from advsieve.adaptive.traits import Traits
-from advsieve.attacks.budget import Budget
 from advsieve.classify import in_batches
 from advsieve.guard import Guard
 
@@ -25,12 +24,12 @@ def review(
     labels: Tensor,
     findings: Findings,
     undetected: Tensor,
-    budget: Budget,
-    effort: Effort,
+    attack: Adaptive,
     seed: int,
 ) -> dict[str, Any]:
     """`undetected` is the real guard's final verdict on the findings."""
-    worst, stand_in = findings.images / 255, StandIn(guard, traits, seed)
+    budget, effort = attack.budget, attack.effort
+    worst, stand_in = findings.images / 255, StandIn(guard, traits, attackers_seed(seed))
     fooled = label_margin(in_batches(lambda batch: stand_in.logits(batch, "slip"), worst), labels) > 0
     passed = in_batches(stand_in.scores, worst) <= guard.threshold
     checks = [*guard_checks(traits), *attack_checks(findings, undetected, (fooled & passed) == undetected)]

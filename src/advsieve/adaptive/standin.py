@@ -8,7 +8,7 @@ from torch import Tensor
 
 from advsieve.adaptive.bpda import with_identity_gradient
 from advsieve.adaptive.traits import Traits, surrogate_of
-from advsieve.attacks.pgd import gradient_of
+from advsieve.attacks.pgd import gradient_of, margin_against
 from advsieve.detectors import Detector
 from advsieve.guard import Guard
 
@@ -30,14 +30,13 @@ def unit(directions: Tensor) -> Tensor:
 
 def label_margin(logits: Tensor, labels: Tensor) -> Tensor:
     """Above 0 where the label is wrong. It is in units of the logits' own spread."""
-    others = logits.scatter(1, labels[:, None], -torch.inf).amax(1)
     spread = logits.std(1, correction=0).clamp(min=1e-30) if logits.shape[1] > 2 else 1
-    return (others - logits.gather(1, labels[:, None])[:, 0]) / spread
+    return margin_against(logits, labels) / spread
 
 
 class StandIn:
     def __init__(self, guard: Guard, traits: Traits, seed: int) -> None:
-        self.guard, self.traits = guard.reseeded(seed), traits
+        self.guard, self.traits, self.seed = guard.reseeded(seed), traits, seed
         self.generator = torch.Generator().manual_seed(seed)
 
     def logits(self, images: Tensor, route: Route) -> Tensor:

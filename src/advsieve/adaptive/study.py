@@ -67,10 +67,9 @@ def study(
         within, trying = Budget(budget.norm, eps), replace(effort, attacks=attacks, steps=steps)
         verdict = judge(find_worst(guard, traits, images, labels, within, trying, seed).images)
         undefended = verdict
-        if traits.detector_gradient is not None:
+        if traits.gated:
             undefended = bare(find_worst(bare, bare_traits, images, labels, within, trying, seed).images)
-        wrong = verdict.label != labels
-        events = undefended.label != labels, wrong, wrong & ~verdict.flagged
+        events = undefended.label != labels, verdict.label != labels, verdict.undetected_errors(labels)
         return Point(eps, steps, len(labels), *(float(each.float().mean()) for each in events))
 
     whole = 1.0 if budget.norm == "linf" else math.sqrt(images[0].numel())
@@ -84,11 +83,10 @@ def study(
     ]
 
     def undetected(by: Guard) -> Tensor:
-        verdict = by(worst)
-        return (verdict.label != labels) & ~verdict.flagged
+        return by(worst).undetected_errors(labels)
 
     controls = {}
-    if traits.detector_gradient is not None:
+    if traits.gated:
         noisy = random_corners(budget, images, torch.Generator().manual_seed(seed))
         controls["random noise of the same size, flagged"] = rate(
             judge(budget.round_within(images, noisy)).flagged

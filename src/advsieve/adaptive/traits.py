@@ -60,6 +60,10 @@ class Traits:
     score_noise: float  # the most that fresh randomness moved a score
 
     @property
+    def gated(self) -> bool:
+        return self.detector_gradient is not None
+
+    @property
     def random_labels(self) -> bool:
         return self.classifier.random or self.recovery.random or self.purifier_random
 

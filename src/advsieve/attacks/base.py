@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from advsieve.attacks.budget import Budget
+from advsieve.attacks.budget import TOLERANCE, Budget
 from advsieve.classify import batch_size_for, device_of, evaluating, logits_of
 from advsieve.errors import InputError
 from advsieve.images import as_images, as_labels, to_uint8
@@ -29,10 +29,11 @@ class Attack(Protocol):
 
 
 class Attacked(NamedTuple):
-    images: Tensor  # uint8, within the budget
+    images: Tensor  # within the budget; uint8 unless it is unrounded
     targets: Tensor  # −1 for an untargeted attack
     eligible: Tensor  # the classifier gets the clean image right
     succeeded: Tensor  # and gets this one wrong, or labels it as the target
+    out_of_budget: Tensor  # the attack went too far, and its change was shrunk
 
 
 def run_attack(
@@ -79,11 +80,12 @@ def _run(
         raise InputError(
             "The attack produced NaN. Check that the classifier's outputs and gradients are finite."
         )
-    attacked = attack.budget.round_within(clean / 255, moved)
-    eligible, given = logits.argmax(1) == labels, logits_of(classifier, attacked / 255).argmax(1)
-    return Attacked(
-        attacked, targets, eligible, eligible & (given == targets if attack.targeted else given != labels)
-    )
+    budget = attack.budget
+    too_far = budget.length(moved.double() - clean / 255).flatten() > budget.eps * (1 + 1e-4) + TOLERANCE
+    attacked = budget.stored_within(clean / 255, moved)
+    eligible, given = logits.argmax(1) == labels, logits_of(classifier, attacked).argmax(1)
+    succeeded = eligible & (given == targets if attack.targeted else given != labels)
+    return Attacked(to_uint8(attacked) if budget.rounded else attacked, targets, eligible, succeeded, too_far)
 
 
 def are_probabilities(outputs: Tensor) -> bool:

@@ -12,6 +12,9 @@ from advsieve.errors import InputError
 
 TOLERANCE = 1e-6
 _BISECTIONS = 12
+_ORDERS = {"linf": math.inf, "l2": 2, "l1": 1}
+
+Norm = Literal["linf", "l2", "l1"]
 
 
 def check_eps(eps: float) -> None:
@@ -23,35 +26,41 @@ def check_eps(eps: float) -> None:
 
 @dataclass(frozen=True)
 class Budget:
-    """A ball of radius `eps` about an image, on the [0, 1] scale."""
+    """A ball of radius `eps` about an image, on the [0, 1] scale. Images in it are 8-bit if `rounded`."""
 
-    norm: Literal["linf", "l2"]
+    norm: Norm
     eps: float
+    rounded: bool = True
 
     def __post_init__(self) -> None:
         if self.norm == "linf":
             check_eps(self.eps)
-        elif self.norm != "l2":
-            raise InputError(f"There is no norm {self.norm!r}. Choose from: linf, l2.")
+        elif self.norm not in _ORDERS:
+            raise InputError(f"There is no norm {self.norm!r}. Choose from: {', '.join(_ORDERS)}.")
         elif not 0 <= self.eps < math.inf:
-            raise InputError(f"An L2 budget must be finite and not negative, not {self.eps:g}.")
+            raise InputError(
+                f"An {self.norm.upper()} budget must be finite and not negative, not {self.eps:g}."
+            )
 
     @property
     def radius(self) -> float:
         """How much of `eps` an 8-bit image can use: for L∞, whole grey levels."""
-        return math.floor((self.eps + TOLERANCE) * 255) / 255 if self.norm == "linf" else self.eps
+        whole = self.norm == "linf" and self.rounded
+        return math.floor((self.eps + TOLERANCE) * 255) / 255 if whole else self.eps
 
     def __str__(self) -> str:
-        return f"L∞ {round(self.radius * 255)}/255" if self.norm == "linf" else f"L2 {self.eps:.3g}"
+        size = f"∞ {self.radius * 255:.3g}/255" if self.norm == "linf" else f"{self.norm[1]} {self.eps:.3g}"
+        return f"L{size}" + ("" if self.rounded else ", unrounded")
 
     def length(self, change: Tensor) -> Tensor:
         """The N×1×1×1 norms of N×C×H×W changes."""
-        return torch.linalg.vector_norm(
-            change, math.inf if self.norm == "linf" else 2, (1, 2, 3), keepdim=True
-        )
+        return torch.linalg.vector_norm(change, _ORDERS[self.norm], (1, 2, 3), keepdim=True)
 
     def steepest(self, gradient: Tensor) -> Tensor:
-        """The change of norm 1 that goes farthest along the gradient."""
+        """The change of norm 1 that goes farthest along the gradient.
+
+        For L1 that would be a single pixel, which soon saturates, so it is the gradient scaled to norm 1.
+        """
         if self.norm == "linf":
             return gradient.sign()
         return gradient / self.length(gradient).clamp(min=torch.finfo(gradient.dtype).tiny)
@@ -69,8 +78,23 @@ class Budget:
         """One change, uniform in the ball."""
         if self.norm == "linf":
             return torch.from_numpy(generator.random(shape, np.float32) * 2 - 1) * self.radius
-        direction = torch.from_numpy(generator.standard_normal(shape, np.float32))
-        return direction * (self.radius * generator.random() ** (1 / shape.numel()) / direction.norm())
+        drawn = (
+            generator.laplace(size=shape)
+            if self.norm == "l1"
+            else generator.standard_normal(shape, np.float32)
+        )
+        direction = self.steepest(torch.from_numpy(drawn).float()[None])[0]
+        return direction * (self.radius * generator.random() ** (1 / shape.numel()))
+
+    def as_stored(self, images: Tensor) -> Tensor:
+        """Floats as they will be judged, whatever their distance."""
+        return (images * 255).round_().clamp_(0, 255) / 255 if self.rounded else images.clamp(0, 1)
+
+    def stored_within(self, clean: Tensor, attacked: Tensor) -> Tensor:
+        """`as_stored`, and within the budget."""
+        if self.rounded:
+            return self.round_within(clean, attacked) / 255
+        return self.moved(clean, attacked, torch.zeros_like(clean))
 
     def round_within(self, clean: Tensor, attacked: Tensor) -> Tensor:
         """`attacked` as the nearest uint8 image, with its change from `clean` shrunk until it fits."""

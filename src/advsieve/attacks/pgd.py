@@ -1,6 +1,7 @@
 """Projected gradient descent. FGSM is its one-step case."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +23,12 @@ def log_odds_against(logits: Tensor, labels: Tensor) -> Tensor:
     return others - logits.gather(1, labels[:, None])[:, 0]
 
 
+def margin_against(logits: Tensor, labels: Tensor) -> Tensor:
+    """The best other logit less the label's: above 0 where the label loses."""
+    others = logits.scatter(1, labels[:, None], -torch.inf).amax(1)
+    return others - logits.gather(1, labels[:, None])[:, 0]
+
+
 def gradient_of(function: Callable[[Tensor], Tensor], images: Tensor) -> tuple[Tensor, Tensor | None]:
     """A function's per-image values, and their gradient if it has one."""
     # Both switches are needed inside Lightning's evaluation loop.
@@ -33,15 +40,36 @@ def gradient_of(function: Callable[[Tensor], Tensor], images: Tensor) -> tuple[T
         return values.detach(), torch.autograd.grad(values.sum(), images, allow_unused=True)[0]
 
 
+def gradients_of(function: Callable[[Tensor], Tensor], images: Tensor) -> tuple[Tensor, Tensor]:
+    """A classifier's N×K values and their N×K×C×H×W gradients, which it must have."""
+    with torch.inference_mode(False), torch.enable_grad():
+        images = images.detach().clone().requires_grad_()
+        values = function(images)
+        gradients = [
+            torch.autograd.grad(column.sum(), images, retain_graph=True, allow_unused=True)[0]
+            for column in (values.unbind(1) if values.requires_grad else ())
+        ]
+    if not gradients or gradients[0] is None:
+        raise InputError(
+            "The classifier has no gradient to attack. Remove any detach() or no_grad in it, "
+            "or use advsieve.audit, which works round it."
+        )
+    return values.detach(), torch.stack(gradients, dim=1)
+
+
 @dataclass(frozen=True)
 class Pgd:
-    """`steps` steps whose lengths add up to `travel` times the budget."""
+    """`steps` steps whose lengths add up to `travel` times the budget.
+
+    `half` takes the gradients in bfloat16, which serves for making training data.
+    """
 
     budget: Budget
     steps: int
     travel: float = 2.5
     random_start: bool = True
     targeted: bool = False
+    half: bool = False
 
     def __post_init__(self) -> None:
         if self.steps < 1 or self.travel <= 0:
@@ -55,16 +83,14 @@ class Pgd:
             start = torch.stack([self.budget.draw(each, images.shape[1:]) for each in generators]).to(images)
 
         def loss(current: Tensor) -> Tensor:
+            with torch.autocast(images.device.type, torch.bfloat16) if self.half else nullcontext():
+                logits = logits_of(target, current).float()
             # Cloned, since a tensor made in inference mode cannot be saved for the backward pass.
-            against = log_odds_against(logits_of(target, current), labels.clone())
-            return -against if self.targeted else against
+            against = log_odds_against(logits, labels.clone())
+            return (-against if self.targeted else against)[:, None]
 
         current, step = (images + start).clamp(0, 1), self.budget.radius * self.travel / self.steps
         for _ in range(self.steps):
-            if (gradient := gradient_of(loss, current)[1]) is None:
-                raise InputError(
-                    "The classifier has no gradient to attack. Remove any detach() or no_grad in it, "
-                    "or use advsieve.audit, which works round it."
-                )
+            gradient = gradients_of(loss, current)[1][:, 0]
             current = self.budget.moved(images, current, step * self.budget.steepest(gradient))
         return current

@@ -15,7 +15,8 @@ from advsieve.bm3d.profile import (
     Matches,
     Stage,
 )
-from advsieve.bm3d.transforms import KAISER, block_transform, from_opponent, haar
+from advsieve.bm3d.transforms import KAISER, block_transform, haar
+from advsieve.ops.colour import from_opponent
 from advsieve.ops.ssim import ssim
 
 # Filtering holds about 6 kB for each pixel in flight.

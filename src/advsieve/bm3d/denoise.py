@@ -13,8 +13,8 @@ from advsieve.bm3d.package import package_changes
 from advsieve.bm3d.pipeline import channel_changes
 from advsieve.bm3d.profile import Profile, profile_named
 from advsieve.bm3d.strength import Strength, thresholds
-from advsieve.bm3d.transforms import from_opponent
 from advsieve.images import as_float
+from advsieve.ops.colour import from_opponent
 
 
 def denoise(

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from advsieve.bm3d.profile import BLOCK, LAMBDA_PER_SIGMA
-from advsieve.bm3d.transforms import to_opponent
 from advsieve.errors import InputError
+from advsieve.ops.colour import to_opponent
 
 
 def package_changes(images: Tensor, lam: Tensor, profile: str, differentiable: bool) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from advsieve.bm3d.backends import Backend
 from advsieve.bm3d.profile import BLOCK, GUIDE_LEVELS, Jobs, Profile
-from advsieve.bm3d.transforms import to_opponent
+from advsieve.ops.colour import to_opponent
 
 
 def channel_changes(images: Tensor, lam: Tensor, profile: Profile, backend: Backend) -> Tensor:

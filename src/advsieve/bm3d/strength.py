@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from advsieve.bm3d.profile import LAMBDA_PER_SIGMA
-from advsieve.bm3d.transforms import to_opponent
 from advsieve.errors import InputError
+from advsieve.ops.colour import to_opponent
 
 Strength = float | Sequence[float] | Sequence[Sequence[float]] | np.ndarray | Tensor
 

@@ -3,14 +3,11 @@
 from functools import cache
 
 import numpy as np
-from torch import Tensor
 
 from advsieve.bm3d.profile import BLOCK
 
 KAISER = np.kaiser(BLOCK, 2.0)
 
-# Whole numbers, scaled afterwards, so that R = G = B has a chroma of exactly zero.
-_OPPONENT = {1: [[1.0]], 3: [[1.0, 1.0, 1.0], [1.0, 0.0, -1.0], [1.0, -2.0, 1.0]]}
 _BIOR15_LOW_PASS = np.array([3, -3, -22, 22, 128, 128, 22, -22, -3, 3]) / 128
 _HAAR_LOW_PASS = np.array([1.0, 1.0])
 
@@ -41,19 +38,3 @@ def block_transform(name: str) -> tuple[np.ndarray, np.ndarray]:
     cosines = np.cos(np.pi * np.outer(index, index + 0.5) / BLOCK)
     analysis = _unit_rows({"dct": cosines, "bior1.5": _wavelet(_BIOR15_LOW_PASS, BLOCK)}[name])
     return analysis, KAISER[:, None] * np.linalg.inv(analysis)
-
-
-def opponent_matrix(channels: int) -> np.ndarray:
-    """The orthonormal matrix from colours to luminance and chroma."""
-    return _unit_rows(np.array(_OPPONENT[channels]))
-
-
-def to_opponent(images: Tensor) -> Tensor:
-    """N×C×H×W colours to orthonormal luminance and chroma."""
-    matrix = images.new_tensor(_OPPONENT[images.shape[1]])
-    return (matrix @ images.flatten(2)).div_(matrix.norm(dim=1)[:, None]).view(images.shape)
-
-
-def from_opponent(planes: Tensor) -> Tensor:
-    matrix = planes.new_tensor(opponent_matrix(planes.shape[1]).T)
-    return (matrix @ planes.flatten(2)).view(planes.shape)

@@ -3,23 +3,20 @@
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from advsieve import bundle
 from advsieve.calibration import check_calibration_size
+from advsieve.cli.inputs import labels_of, named_classifier, open_data
 from advsieve.cli.session import announce, latest_guard, tracked
 from advsieve.cli.settings import DetectorSettings, EvaluateSettings
 from advsieve.data.source import UNLABELLED, ImageSet
-from advsieve.data.splits import Splits, open_splits
-from advsieve.detectors import DETECTORS
+from advsieve.data.splits import Splits
 from advsieve.errors import InputError
 from advsieve.guard import Guard
-from advsieve.loops.runtime import Runtime, is_main_process
+from advsieve.loops.runtime import is_main_process
 from advsieve.report.evaluation import Evaluation
 from advsieve.report.publish import publish
-from advsieve.stages.attack import classify_set
-from advsieve.stages.classifier import pretrained_classifier
-from advsieve.stages.detector import calibrate, false_alarm_for, fit_detector, make_detector
+from advsieve.stages.detector import calibrate, detector_name, false_alarm_for, fit_detector, make_detector
+from advsieve.stages.given import own_classifier
 from advsieve.stages.score import judge_guard
 
 
@@ -28,12 +25,15 @@ def run(values: dict[str, Any], folder: Path) -> None:
     dataset = settings.dataset
     if {"clean", "worst_case"} & set(settings.suite.attacks):
         raise InputError("An attack cannot be called clean or worst_case. Give it another name.")
+    attacks = settings.attacks()
     guard, to_fit, to_calibrate = _choose_guard(settings)
     false_alarm = guard.about.get("false_alarm")
     splits = _open_splits(settings, guard, held_out=to_fit or (to_calibrate and false_alarm is not None))
     if to_calibrate and false_alarm is not None:
         check_calibration_size(len(splits.calibration), false_alarm)
     test = splits.test.load(settings.limit)
+    if not test.names:
+        raise InputError("The guard was fitted on all of these pictures. Give data_dir a folder of others.")
     guard.check_shape(test.images)
     announce(f"Judging {len(test.names):,} of {len(splits.test):,} test images of {dataset.name}.")
 
@@ -41,28 +41,33 @@ def run(values: dict[str, Any], folder: Path) -> None:
         guard.detector.reseed(settings.seed)
         if to_fit:
             defence = splits.defence.load()
-            pairs = defence.images, _labels(runtime, guard, defence)
-            fit_detector(runtime, guard.detector, guard.classifier, settings.pgd(settings.attack), pairs)
+            pairs = defence.images, labels_of(runtime, guard.classifier, defence)
+            fit_detector(runtime, guard.detector, guard.classifier, settings.build(settings.attack), pairs)
         if to_calibrate:
             clean = test.images[:0] if false_alarm is None else splits.calibration.load().images
             guard.threshold = calibrate(runtime, guard.detector, clean, false_alarm)
-        attacks = settings.attacks()
-        judged = judge_guard(runtime, guard, attacks, test.images, _labels(runtime, guard, test))
+        judged = judge_guard(runtime, guard, attacks, test.images, labels_of(runtime, guard.classifier, test))
         if not is_main_process():
             return
 
         setup = {
             "dataset": dataset.name,
-            "detector": next(name for name, kind in DETECTORS.items() if type(guard.detector) is kind),
+            "detector": detector_name(guard.detector),
             "detector_options": guard.detector.config,
             "threshold": guard.threshold,
             "purifier": guard.purifier is not None,
-            "guard": guard.about,
+            "guard": {
+                key: value for key, value in guard.about.items() if key not in ("fitted_on", "class_names")
+            },
             "settings": settings.model_dump(mode="json"),
         }
         described = {
             name: each.model_dump(mode="json")
-            | {"eps": attacks[name].budget.eps, "budget": str(attacks[name].budget)}
+            | {
+                "targeted": getattr(attacks[name], "targeted", False),
+                "eps": attacks[name].budget.eps,
+                "budget": str(attacks[name].budget),
+            }
             for name, each in settings.suite.attacks.items()
         }
         outcomes = {name: each.outcomes for name, each in judged.items()}
@@ -76,23 +81,23 @@ def _choose_guard(settings: EvaluateSettings) -> tuple[Guard, bool, bool]:
     """The guard, whether its detector is still to be fitted, and whether its threshold is still to be set."""
     dataset, wanted = settings.dataset, settings.detector
     if settings.guard is None and dataset.pretrained:
-        classifier = pretrained_classifier(
-            settings.classifier.name or dataset.pretrained, settings.classifier.weights
-        )
+        classifier = named_classifier(settings.classifier)
         wanted = wanted or DetectorSettings(name="shuffle")
         detector = make_detector(wanted.name, classifier, wanted.options)
         about = {
-            "classifier": classifier.config["name"],
+            "classifier": getattr(classifier, "config", {}).get("name", settings.classifier.source),
             "false_alarm": false_alarm_for(detector, settings.false_alarm),
         }
         return Guard(classifier, detector, float("nan"), about=about), detector.learns, True
 
-    if settings.classifier.weights or settings.classifier.name != dataset.pretrained:
+    source = settings.classifier.source
+    own = own_classifier(source, settings.classifier.model_extra) if source and ":" in source else None
+    if settings.classifier.weights or (own is None and source != dataset.pretrained):
         raise InputError(
             "A trained guard brings its own classifier. Pass classifier.weights to train.py instead."
         )
     folder = settings.guard or latest_guard(dataset.name, settings.data_dir)
-    guard = bundle.load(folder)
+    guard = bundle.load(folder, own)
     announce(f"Guard: {folder}")
     guard.about["folder"] = str(folder)
     if dataset.part_of and guard.about.get("dataset") == dataset.part_of:
@@ -117,12 +122,10 @@ def _open_splits(settings: EvaluateSettings, guard: Guard, held_out: bool) -> Sp
     if guard.about.get("dataset") == dataset.name:
         # Other sizes than the guard's own would reach into the images that trained its classifier.
         sizes = {name: guard.about["splits"][name] for name in sizes}
-    return open_splits(dataset.name, settings.data_dir, *(size * held_out for size in sizes.values()))
-
-
-def _labels(runtime: Runtime, guard: Guard, images: ImageSet) -> Tensor:
-    unlabelled = (images.labels == UNLABELLED).all()
-    return classify_set(runtime, guard.classifier, images.images) if unlabelled else images.labels
+    # A guard that was fitted on ImageNet photos must not be tested on them.
+    held_out |= dataset.name == guard.about.get("dataset") == "imagenet"
+    wanted = [size * held_out for size in sizes.values()]
+    return open_data(settings, guard.classifier, wanted, guard.image_shape, guard.about)[0]
 
 
 def _notes(settings: EvaluateSettings, guard: Guard, test: ImageSet, calibrated_here: bool) -> list[str]:

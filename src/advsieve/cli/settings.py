@@ -1,53 +1,40 @@
 """The composed config, checked and typed. An unknown key is an error, even one added with `+`."""
 
-from fractions import Fraction
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeInt,
+    PositiveFloat,
     PositiveInt,
     StringConstraints,
     ValidationError,
     model_validator,
 )
 
-from advsieve.adaptive.plan import Effort
+from advsieve.adaptive.plan import Adaptive
+from advsieve.attacks.base import Attack
 from advsieve.attacks.budget import Budget, check_eps
-from advsieve.attacks.pgd import Pgd
 from advsieve.calibration import images_needed
+from advsieve.cli.attack_settings import AttackSettings, AuditSettings
+from advsieve.cli.section import Number, Section, UserPath
 from advsieve.errors import InputError
+from advsieve.loops.hardening import Hardening
 from advsieve.loops.training import Recipe
-from advsieve.stages.audit import Adaptive
 from advsieve.stages.labels import PurifierPlan
 from advsieve.stages.recovery import RecoveryPlan
 from advsieve.stages.regressor import RegressorPlan
 
-
-def _fraction(value: Any) -> float:
-    """Hydra hands `8/255` over as text."""
-    try:
-        return float(Fraction(str(value).replace(" ", "")))
-    except (ValueError, ZeroDivisionError, OverflowError):
-        raise ValueError("it must be a number or a fraction, such as 0.02 or 8/255") from None
-
-
-Number = Annotated[float, BeforeValidator(_fraction)]
-UserPath = Annotated[Path, BeforeValidator(lambda value: Path(str(value)).expanduser())]
 AttackName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z]\w*$")]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class DatasetSettings(Section):
     name: str
-    classes: PositiveInt
+    classes: PositiveInt | None = None
+    class_names: Sequence[str] = ()
     eps: Number
     eps_l2: Number
     defence: PositiveInt
@@ -57,6 +44,10 @@ class DatasetSettings(Section):
     pretrained: str | None = None
     # The data set whose training images include this one's test images.
     part_of: str | None = None
+    # For pictures that come in many sizes.
+    size: PositiveInt | Annotated[list[PositiveInt], Field(min_length=2, max_length=2)] | None = None
+    channels: Literal[1, 3] | None = None
+    labelled: bool = True
 
 
 class DetectorSettings(BaseModel):
@@ -66,21 +57,6 @@ class DetectorSettings(BaseModel):
     @property
     def options(self) -> dict[str, Any]:
         return self.model_extra or {}
-
-
-class AttackSettings(Section):
-    knows: Literal["classifier"]
-    norm: Literal["linf", "l2"]
-    steps: PositiveInt
-    travel: Annotated[Number, Field(gt=0)]
-    random_start: bool
-    targeted: bool
-
-
-class AuditSettings(Section):
-    knows: Literal["guard"]
-    norm: Literal["linf", "l2"]
-    effort: Effort
 
 
 class TrainerSettings(Section):
@@ -114,6 +90,7 @@ class Settings(Section):
     def _check_ranges(self) -> Self:
         check_eps(self.eps)
         self.budget("l2")
+        self.build(self.attack)
         if self.false_alarm is not None:
             images_needed(self.false_alarm)
         return self
@@ -125,10 +102,8 @@ class Settings(Section):
         scale = self.eps / self.dataset.eps if self.dataset.eps else 1.0
         return Budget(norm, self.dataset.eps_l2 * scale if self.eps_l2 is None else self.eps_l2)
 
-    def pgd(self, attack: AttackSettings) -> Pgd:
-        return Pgd(
-            self.budget(attack.norm), attack.steps, attack.travel, attack.random_start, attack.targeted
-        )
+    def build(self, attack: AttackSettings) -> Attack:
+        return attack.build(None if attack.norm == "l1" else self.budget(attack.norm))
 
     @classmethod
     def parse(cls, values: dict[str, Any]) -> Self:
@@ -148,35 +123,60 @@ class ClassifierSettings(Section):
     widths: Annotated[list[PositiveInt], Field(min_length=1)]
     weights: UserPath | None
     training: Recipe
+    contrast: Annotated[float, Field(ge=0)] = 0.0
+    hardening: Hardening | None = None
+
+
+class GivenClassifier(BaseModel):
+    """Keys other than these are arguments for the user's own factory."""
+
+    model_config = ConfigDict(extra="allow", frozen=True, serialize_by_alias=True)
+    name: str | None = None
+    target: str | None = Field(None, alias="_target_")
+    weights: UserPath | None = None
+    mean: list[float] | None = None
+    std: list[PositiveFloat] | None = None
+
+    @property
+    def source(self) -> str | None:
+        if self.target is None or ":" in self.target:
+            return self.target or self.name
+        return ":".join(self.target.rsplit(".", 1)) if "." in self.target else f"{self.target}:"
 
 
 class TrainSettings(Settings):
     classifier: ClassifierSettings
     detector: DetectorSettings
-    purifier: PurifierPlan
+    purifier: PurifierPlan | None = None
     regressor: RegressorPlan
     recovery: RecoveryPlan | None = None
 
 
-class PretrainedSettings(Section):
-    name: str | None
-    weights: UserPath | None
+class GivenTrainSettings(Settings):
+    """For a classifier that is not trained here. The regressor and recovery follow from the data's size."""
+
+    classifier: GivenClassifier
+    detector: DetectorSettings
+    purifier: PurifierPlan | None = None
 
 
 class SuiteSettings(Section):
+    # Values that the attacks share by interpolation.
+    steps: PositiveInt | None = None
+    cw_steps: PositiveInt | None = None
     attacks: dict[AttackName, Annotated[AttackSettings | AuditSettings, Field(discriminator="knows")]]
 
 
 class EvaluateSettings(Settings):
-    classifier: PretrainedSettings
+    classifier: GivenClassifier
     detector: DetectorSettings | None = None
     suite: SuiteSettings
     guard: UserPath | None
     limit: PositiveInt | None
 
-    def attacks(self) -> dict[str, Pgd | Adaptive]:
+    def attacks(self) -> dict[str, Attack | Adaptive]:
         return {
-            name: self.pgd(each)
+            name: self.build(each)
             if isinstance(each, AttackSettings)
             else Adaptive(self.budget(each.norm), each.effort)
             for name, each in self.suite.attacks.items()

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 import torch
 
-from advsieve.data.pictures import decode
+from advsieve.data.pictures import Shape, decode
 from advsieve.data.source import Source
 from advsieve.data.tree import FileTree, is_archive
 from advsieve.errors import InputError
@@ -16,11 +17,22 @@ SHAPE = (3, 224, 224)
 _WNID = re.compile(r"(?<=/)(n\d{8})(?:\.[a-z.]+)?(?=/)")
 
 
-def read_folders(path: Path) -> Source:
-    """Labels are ImageNet's own indices, whichever classes are present."""
+@cache
+def imagenet_classes() -> dict[str, int]:
     from timm.data import ImageNetInfo  # slow to import
 
-    classes = {wnid: index for index, wnid in enumerate(ImageNetInfo().label_names())}
+    return {wnid: index for index, wnid in enumerate(ImageNetInfo().label_names())}
+
+
+def imagenet_names() -> list[str]:
+    from timm.data import ImageNetInfo  # slow to import
+
+    return [name.partition(",")[0] for name in ImageNetInfo().label_descriptions()]
+
+
+def read_folders(path: Path, shape: Shape = SHAPE) -> Source:
+    """Labels are ImageNet's own indices, whichever classes are present."""
+    classes = imagenet_classes()
     for wanted in ("imagenet", "val"):
         inner = (child for child in path.glob("*") if child.name.lower() == wanted and child.is_dir())
         path = next(inner, path)
@@ -52,5 +64,8 @@ def read_folders(path: Path) -> Source:
 
     labels = torch.tensor([classes[name.partition("/")[0]] for name in names])
     return Source(
-        names, labels, lambda positions: decode(files(positions), len(positions), SHAPE, resize=True)
+        names,
+        labels,
+        lambda positions: decode(files(positions), len(positions), shape, resize=True),
+        imagenet_names(),
     )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from advsieve.data.imagenet import SHAPE
-from advsieve.data.pictures import resized
+from advsieve.data.pictures import Shape, conformed
 from advsieve.data.source import UNLABELLED, Source
 from advsieve.images import read_image, to_uint8
 
@@ -24,7 +24,7 @@ OTHERS = (
 )
 
 
-def read_photos(names: tuple[str, ...], crops: int | None = None) -> Source:
+def read_photos(names: tuple[str, ...], crops: int | None = None, shape: Shape = SHAPE) -> Source:
     """The whole photos, or this many seeded crops of them, each named after its photo."""
     sources = [names[index % len(names)] for index in range(len(names) if crops is None else crops)]
 
@@ -42,7 +42,7 @@ def read_photos(names: tuple[str, ...], crops: int | None = None) -> Source:
             height, width = (int(side * generator.uniform(0.5, 1)) for side in image.shape[1:])
             top, left = generator.integers([image.shape[1] - height + 1, image.shape[2] - width + 1])
             image = image[:, top : top + height, left : left + width]
-        return to_uint8(resized(image, SHAPE)).expand(SHAPE)
+        return to_uint8(conformed(image, shape))
 
     return Source(
         sources, torch.full((len(sources),), UNLABELLED), lambda rows: torch.stack([*map(view, rows)])

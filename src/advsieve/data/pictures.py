@@ -1,6 +1,6 @@
 """Picture files as rows of one uint8 batch."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from io import BytesIO
 
 import torch
@@ -9,15 +9,16 @@ from torch import Tensor
 
 from advsieve.errors import InputError
 from advsieve.images import read_image, to_uint8
+from advsieve.ops.colour import to_grey
 
 Shape = tuple[int, int, int]
 
 
-def resized(image: Tensor, shape: Shape) -> Tensor:
-    """The whole picture at this size, bilinear as in the ShuffleDetect paper."""
-    if image.shape[1:] == shape[1:]:
-        return image
-    return F.interpolate(image[None], shape[1:], mode="bilinear", antialias=True)[0]
+def conformed(image: Tensor, shape: Sequence[int]) -> Tensor:
+    """The whole picture at this C×H×W, bilinear as for ShuffleDetect. One that fits stays as it is."""
+    if image.shape[1:] != tuple(shape[1:]):
+        image = F.interpolate(image[None], tuple(shape[1:]), mode="bilinear", antialias=True)[0]
+    return to_grey(image) if len(image) > shape[0] else image.expand(*shape)
 
 
 def decode(files: Iterable[tuple[int, str, bytes]], count: int, shape: Shape, resize: bool = False) -> Tensor:
@@ -25,7 +26,7 @@ def decode(files: Iterable[tuple[int, str, bytes]], count: int, shape: Shape, re
     batch = torch.empty(count, *shape, dtype=torch.uint8)
     for row, name, content in files:
         image = read_image(BytesIO(content), name)
-        image = resized(image, shape) if resize else image
+        image = conformed(image, shape) if resize else image
         if image.shape[1:] != shape[1:] or len(image) > shape[0]:
             raise InputError(
                 f"{name} is {tuple(image.shape)}, but this data set's images are {shape}. "

@@ -1,7 +1,7 @@
 """Labelled images, before and after they are decoded."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ class Source:
     names: list[str]
     labels: Tensor
     read: Callable[[list[int]], Tensor]
+    class_names: list[str] = field(default_factory=list)
 
     @classmethod
     def numbered(
@@ -45,6 +46,7 @@ class Source:
             [self.names[index] for index in chosen],
             self.labels[list(chosen)],
             lambda positions: self.read([chosen[index] for index in positions]),
+            self.class_names,
         )
 
     def load(self, limit: int | None = None) -> ImageSet:

@@ -1,5 +1,6 @@
 """Disjoint splits by source image. They do not depend on a run's seed, so every run agrees on them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
@@ -8,9 +9,11 @@ import numpy as np
 
 from advsieve.data import imagenet, mnist, photos
 from advsieve.data.locate import PUBLIC_SETS, open_public_set, reading
+from advsieve.data.pictures import Shape
 from advsieve.data.source import Source
 from advsieve.errors import InputError
 
+FEWEST_TO_FIT = 10
 _MNIST5K_TEST = 1000
 
 
@@ -31,19 +34,24 @@ class Splits:
                 )
 
 
-def open_splits(name: str, data_dir: Path | None, defence: int, calibration: int) -> Splits:
-    """Hold out this many images for the defence and calibration splits, each in a fixed random order."""
+def open_splits(
+    name: str, data_dir: Path | None, defence: int, calibration: int, shape: Shape = imagenet.SHAPE
+) -> Splits:
+    """Hold out this many images for the defence and calibration splits, each in a fixed random order.
+
+    `shape` is for the sets whose pictures come in many sizes.
+    """
     if data_dir is not None and not data_dir.exists():
         raise InputError(f"data_dir={data_dir} does not exist. Give the folder that holds the data.")
     if name == "photos":
-        return _photo_splits(defence, calibration)
+        return _photo_splits(defence, calibration, shape)
     if name == "imagenet":
         if data_dir is None:
             raise InputError(
                 "ImageNet cannot be downloaded. Pass data_dir=FOLDER, with wnid folders or tars of them."
             )
         with reading(name, data_dir):
-            pool = _shuffled(imagenet.read_folders(data_dir))
+            pool = _shuffled(imagenet.read_folders(data_dir, shape))
         defence, calibration = min(defence, len(pool) // 3), min(calibration, len(pool) // 3)
         # Test images come first, so that they are the same whether or not any are held out.
         test, *held_out = _cut(pool, len(pool) - defence - calibration, defence, calibration)
@@ -56,19 +64,37 @@ def open_splits(name: str, data_dir: Path | None, defence: int, calibration: int
     else:
         raise InputError(
             f"There is no data set {name!r}. Choose from: "
-            f"mnist5k, {', '.join(PUBLIC_SETS)}, photos, imagenet."
+            f"mnist5k, {', '.join(PUBLIC_SETS)}, photos, imagenet, folder."
         )
     # A small copy of a data set still leaves most of its images to the classifier.
     calibrating, defending, train = _cut(pool, min(calibration, len(pool) // 4), min(defence, len(pool) // 4))
     return Splits(train, defending, calibrating, test)
 
 
-def _photo_splits(defence: int, calibration: int) -> Splits:
+def folder_splits(
+    source: Source, seen: Sequence[bool], defence: int, calibration: int, fewest: int
+) -> Splits:
+    """A fifth for testing, or all if none are held out, less those that a guard has `seen` in its fitting.
+
+    The rest is halved, but calibration gets the `fewest` that its rate needs if there are that many.
+    """
+    rest = len(source) - len(source) // 5 if defence or calibration else 0
+    calibration = min(calibration, max(rest // 2, min(fewest, rest - FEWEST_TO_FIT)))
+    defence = min(defence, rest - calibration)
+    start = len(source) - defence - calibration
+    _, calibrating, defending, train = _cut(source, start, calibration, defence)
+    test = source.select([row for row in range(start) if not seen[row]])
+    return Splits(train, defending, calibrating, test)
+
+
+def _photo_splits(defence: int, calibration: int, shape: Shape) -> Splits:
     """There are too few photos to calibrate on, so held-out ones are cut into crops."""
-    test = photos.read_photos(photos.SCENES if defence or calibration else photos.SCENES + photos.OTHERS)
+    test = photos.read_photos(
+        photos.SCENES if defence or calibration else photos.SCENES + photos.OTHERS, None, shape
+    )
     held_out = (
-        photos.read_photos(photos.OTHERS[::2], defence),
-        photos.read_photos(photos.OTHERS[1::2], calibration),
+        photos.read_photos(photos.OTHERS[::2], defence, shape),
+        photos.read_photos(photos.OTHERS[1::2], calibration, shape),
     )
     return Splits(test.select([]), *held_out, test)
 

@@ -42,6 +42,7 @@ def read_official(folder: Path) -> tuple[Source, Source] | None:
             [name.removeprefix(root) for name in names],
             torch.tensor(labels),
             lambda positions: decode(tree.read([names[at] for at in positions]), len(positions), SHAPE),
+            list(classes),
         )
 
     return source("train"), source("val")

@@ -1,9 +1,13 @@
 """What every detector offers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor, nn
+
+from advsieve.classify import device_of, evaluating, in_batches, logits_of
 
 
 class Detector(nn.Module, ABC):
@@ -13,14 +17,30 @@ class Detector(nn.Module, ABC):
     """
 
     learns: ClassVar[bool] = False
-    config: dict[str, Any]
+    # The attack families that it learns from. With none, it learns from the run's one `attack`.
+    families: Sequence[str] = ()
+    lessons: int | None = None  # how many attacks of those to make; None chooses by image size
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.config: dict[str, Any] = {}
 
     @classmethod
     def for_classifier(cls, classifier: nn.Module, **config: Any) -> Self:
         return cls(**config)
 
     def fit(self, clean: Tensor, attacked: Tensor) -> None:
-        """Learn from clean images and an attacked copy of each."""
+        """Learn from clean and attacked images: a copy of each clean one, unless it has `families`."""
+        with torch.no_grad():
+            rows = self.measure(clean), self.measure(attacked)
+        self.learn(*rows)
+
+    def measure(self, images: Tensor) -> Tensor:
+        """One row for each image, for `learn`. This half of fitting is spread over the devices."""
+        return images
+
+    def learn(self, clean: Tensor, attacked: Tensor) -> None:
+        """Learn from measured rows."""
 
     def reseed(self, seed: int) -> None:
         """Make any randomness repeat, as an evaluation needs."""
@@ -44,3 +64,22 @@ class Detector(nn.Module, ABC):
     def exceeds(self, images: Tensor, threshold: float) -> Tensor:
         """`score(images) > threshold`, which some detectors can tell with less work."""
         return self.score(images) > threshold
+
+
+class ClassifierDetector(Detector):
+    """A detector that watches the classifier. A guard saves the classifier's weights only once."""
+
+    def __init__(self, classifier: nn.Module) -> None:
+        super().__init__()
+        self.classifier = classifier
+
+    @classmethod
+    def for_classifier(cls, classifier: nn.Module, **config: Any) -> Self:
+        return cls(classifier, **config)
+
+    def logits(self, images: Tensor) -> Tensor:
+        """On the images' device, wherever the classifier is."""
+        device = device_of(self.classifier, images.device)
+        with evaluating(self.classifier):
+            logits = in_batches(lambda batch: logits_of(self.classifier, batch.to(device)), images)
+        return logits.float().to(images.device)

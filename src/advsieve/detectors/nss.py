@@ -4,8 +4,8 @@ from torch import Tensor
 
 from advsieve.classify import in_batches
 from advsieve.detectors.base import Detector
-from advsieve.detectors.svm import KernelSvm
 from advsieve.images import as_images
+from advsieve.nets.svm import KernelSvm
 from advsieve.ops.nss import nss_features
 
 
@@ -19,8 +19,11 @@ class NssDetector(Detector):
         self.config = {"kernel": kernel}
         self.svm = KernelSvm(kernel)
 
-    def fit(self, clean: Tensor, attacked: Tensor) -> None:
-        self.svm.fit(nss_features(clean), nss_features(attacked))
+    def measure(self, images: Tensor) -> Tensor:
+        return nss_features(images)
+
+    def learn(self, clean: Tensor, attacked: Tensor) -> None:
+        self.svm.fit(clean, attacked)
 
     def features(self, images: Tensor) -> Tensor:
         return self.svm.standardised(nss_features(images)).float()

@@ -4,28 +4,39 @@ import math
 import secrets
 from collections.abc import Iterator
 from fractions import Fraction
-from typing import Any, Self
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from advsieve.classify import batch_size_for, device_of, evaluating, logits_of, predict
-from advsieve.detectors.base import Detector
+from advsieve.detectors.base import ClassifierDetector
 from advsieve.errors import InputError
 from advsieve.images import as_images
 from advsieve.ops.shuffle import draw_permutations, permutations_available, shuffle_patches
+from advsieve.ops.stopping import votes_to_cast
+from advsieve.ops.table_a3 import table_a3
 from advsieve.randomness import image_generators
 
 MAX_GRID, MAX_SHUFFLES = 64, 10_000
 _SURROGATE_SHUFFLES = 3
 
 
-class ShuffleDetect(Detector):
+def votes_needed(shuffles: int, ratio: float) -> int:
+    # As a decimal fraction, since 100 × 0.57 falls short of 57 in binary.
+    return max(1, math.floor(shuffles * Fraction(str(ratio))))
+
+
+class ShuffleDetect(ClassifierDetector):
     """The score is the share of `shuffles` patch permutations that change the classifier's label.
 
     The paper flags an image when at least ⌊shuffles · ratio⌋ do. Each image has its own permutations,
-    unless `fixed`. They derive from `seed`, by default a secret that is never saved.
+    unless `fixed`. They derive from `seed`, by default a secret that is never saved; `fixed="paper"` takes
+    the paper's own. `turn` also turns and mirrors each patch.
+
+    With an `error_rate`, voting stops once the chance that the rest would change the paper's verdict is at
+    most that, and the score is the share of the votes cast.
     """
 
     def __init__(
@@ -34,40 +45,58 @@ class ShuffleDetect(Detector):
         shuffles: int = 100,
         grid: int = 4,
         ratio: float = 0.51,
-        fixed: bool = False,
+        fixed: bool | Literal["paper"] = False,
         seed: int | None = None,
+        turn: bool = False,
+        error_rate: float = 0.0,
     ) -> None:
-        super().__init__()
+        super().__init__(classifier)
         if not 2 <= grid <= MAX_GRID:
             raise InputError(f"grid must be from 2 to {MAX_GRID}, not {grid}. The paper uses 4.")
-        if not 1 <= shuffles <= (most := min(permutations_available(grid), MAX_SHUFFLES)):
+        if not 1 <= shuffles <= (most := min(permutations_available(grid, turn), MAX_SHUFFLES)):
             raise InputError(f"On a {grid}×{grid} grid, shuffles must be from 1 to {most}, not {shuffles}.")
         if not 0 < ratio <= 1:
             raise InputError(f"ratio must be above 0 and at most 1, not {ratio}. The paper uses 0.51.")
-        self.classifier = classifier
+        if fixed not in (True, False, "paper"):
+            raise InputError(f"fixed must be true, false or paper, not {fixed!r}.")
+        if fixed == "paper" and (grid != 4 or turn or shuffles > len(table_a3())):
+            raise InputError("fixed=paper needs grid=4, turn=false and at most 100 shuffles.")
+        if not 0 <= error_rate < 0.5:
+            raise InputError(f"error_rate must be from 0 to below 0.5, not {error_rate}. For 2% use 0.02.")
         self.shuffles, self.grid, self.ratio, self.fixed = shuffles, grid, ratio, fixed
-        self.config = {"shuffles": shuffles, "grid": grid, "ratio": ratio, "fixed": fixed}
+        self.turn, self.error_rate = turn, error_rate
+        names = ("shuffles", "grid", "ratio", "fixed", "turn", "error_rate")
+        self.config = {name: getattr(self, name) for name in names}
         self.reseed(secrets.randbits(128) if seed is None else seed)
-
-    @classmethod
-    def for_classifier(cls, classifier: nn.Module, **config: Any) -> Self:
-        return cls(classifier, **config)
 
     def reseed(self, seed: int) -> None:
         self._seed = seed
 
     def published_threshold(self) -> float:
-        # As a decimal fraction, since 100 × 0.57 falls short of 57 in binary.
-        votes = max(1, math.floor(self.shuffles * Fraction(str(self.ratio))))
-        return (votes - 0.5) / self.shuffles
+        return (votes_needed(self.shuffles, self.ratio) - 0.5) / self.shuffles
 
     def score(self, images: Tensor) -> Tensor:
-        return self._share(self._count_votes(images, None))
+        needed = votes_needed(self.shuffles, self.ratio) if self.error_rate else None
+        votes, cast = self._count_votes(images, needed)
+        return (votes.double() / cast).float()
 
     def exceeds(self, images: Tensor, threshold: float) -> Tensor:
         """The verdict alone: voting stops once the remaining shuffles cannot change it."""
-        needed = int((self._share(torch.arange(self.shuffles + 1)) <= threshold).sum())
-        return self._count_votes(images, needed) >= needed
+        if self.error_rate:
+            return super().exceeds(images, threshold)
+        shares = (torch.arange(self.shuffles + 1).double() / self.shuffles).float()
+        needed = int((shares <= threshold).sum())
+        return self._count_votes(images, needed)[0] >= needed
+
+    @torch.no_grad()
+    def shuffled_labels(self, images: Tensor) -> Tensor:
+        """N×(1 + shuffles): each image's label, and then its label after each shuffle."""
+        tables = []
+        for batch, labels, permutations in self._batches(images):
+            pairs = torch.ones_like(permutations[..., 0]).nonzero()
+            shuffled = self._labels(batch, permutations, pairs).view(len(batch), -1)
+            tables.append(torch.cat([labels[:, None], shuffled], dim=1))
+        return torch.cat(tables).to(images.device)
 
     def surrogate(self, images: Tensor) -> Tensor:
         """The score on a few shuffles, with the gradient of their cross-entropy against the image's label.
@@ -90,9 +119,6 @@ class ShuffleDetect(Detector):
                 scores.append((logits.argmax(1) != labels[:, None]).float().mean(1) + (loss - loss.detach()))
         return torch.cat(scores).to(images.device)
 
-    def _share(self, votes: Tensor) -> Tensor:
-        return (votes.double() / self.shuffles).float()
-
     def _batches(self, images: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Images on the classifier's device, with their labels and N×shuffles×grid² permutations."""
         images = as_images(images)
@@ -100,28 +126,38 @@ class ShuffleDetect(Detector):
         for batch in images.split(batch_size_for(images)) if len(images) else ():
             # A fixed set comes from the seed alone, so no pixels go into it.
             generators = image_generators(batch[:, :0] if self.fixed else batch, self._seed, "shuffle")
-            orders = torch.stack([draw_permutations(each, self.grid, self.shuffles) for each in generators])
+            if self.fixed == "paper":
+                orders = table_a3()[: self.shuffles].expand(len(batch), -1, -1)
+            else:
+                drawn = (draw_permutations(each, self.grid, self.shuffles, self.turn) for each in generators)
+                orders = torch.stack(list(drawn))
             batch = batch.to(device)
             yield batch, predict(self.classifier, batch), orders.to(device)
 
+    def _labels(self, batch: Tensor, permutations: Tensor, pairs: Tensor) -> Tensor:
+        """The label for each (image, round) pair."""
+        chunks = (chunk.T for chunk in pairs.split(batch_size_for(batch)))
+        views = (shuffle_patches(batch[image], permutations[image, turn]) for image, turn in chunks)
+        return torch.cat([predict(self.classifier, each) for each in views])
+
     @torch.no_grad()
     def _count_votes(self, images: Tensor, needed: int | None) -> Tensor:
-        """How many shuffles change each label, counted only until it is known whether `needed` do."""
-        counts = [torch.zeros(0, dtype=torch.long)]
+        """2×N: how many shuffles change each label, and how many were tried to know whether `needed` do."""
+        counts = [torch.zeros(2, 0, dtype=torch.long)]
         for batch, labels, permutations in self._batches(images):
             votes, cast = torch.zeros_like(labels), torch.zeros_like(labels)
             rounds = torch.arange(self.shuffles, device=votes.device)
             while True:
-                # The fewest further shuffles that could settle each image.
                 more = self.shuffles - cast
                 if needed is not None:
-                    more = torch.minimum(needed - votes, votes + more - needed + 1).clamp(min=0)
-                pending = torch.nonzero((rounds >= cast[:, None]) & (rounds < (cast + more)[:, None]))
-                if not len(pending):
+                    more = votes_to_cast(self.shuffles, needed, self.error_rate)[cast.cpu(), votes.cpu()].to(
+                        cast
+                    )
+                pairs = torch.nonzero((rounds >= cast[:, None]) & (rounds < (cast + more)[:, None]))
+                if not len(pairs):
                     break
-                for image, turn in (pairs.T for pairs in pending.split(batch_size_for(batch))):
-                    views = shuffle_patches(batch[image], permutations[image, turn])
-                    votes.index_add_(0, image, (predict(self.classifier, views) != labels[image]).long())
+                changed = self._labels(batch, permutations, pairs) != labels[pairs[:, 0]]
+                votes.index_add_(0, pairs[:, 0], changed.long())
                 cast += more
-            counts.append(votes.cpu())
-        return torch.cat(counts).to(images.device)
+            counts.append(torch.stack([votes, cast]).cpu())
+        return torch.cat(counts, dim=1).to(images.device)

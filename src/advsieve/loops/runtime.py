@@ -26,7 +26,7 @@ def is_main_process() -> bool:
 
 @dataclass(frozen=True)
 class Runtime:
-    """`precision` is for training classifiers alone: attacks and verdicts are always float32."""
+    """`precision` is for training alone: judged attacks and verdicts are always float32."""
 
     accelerator: str = "auto"
     devices: int | list[int] = 1
@@ -83,6 +83,11 @@ class Runtime:
 
             native = get_host_cpu_features().get("avx512bf16", False)
         return "bf16-mixed" if native else "32-true"
+
+    @property
+    def half(self) -> bool:
+        """Whether attacks that only make training data may use bfloat16."""
+        return self.training_precision() == "bf16-mixed"
 
     @contextmanager
     def trainer(self, title: str, steps: int, **options: Any) -> Iterator[Trainer]:

@@ -48,13 +48,18 @@ class Learner(LightningModule):
     ) -> None:
         super().__init__()
         self.name, self.network, self.recipe, self.report = name, network, recipe, report
+        # All but the network and the data that affects the result.
+        self.settings: tuple[Any, ...] = (recipe,)
+
+    def prepared(self, images: Tensor, targets: Tensor) -> Tensor:
+        return augment(images, self.recipe.shift, self.recipe.flip)
 
     def measure(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """The `loss`, and anything else worth watching."""
         raise NotImplementedError
 
     def training_step(self, batch: Pairs) -> Tensor:
-        return self._step("train", augment(batch[0], self.recipe.shift, self.recipe.flip), batch[1])
+        return self._step("train", self.prepared(*batch), batch[1])
 
     def validation_step(self, batch: Pairs) -> None:
         self._step("val", *batch)
@@ -106,7 +111,7 @@ def fit(
 ) -> None:
     """Train the learner's network in place and leave it in eval mode, or load the stored result."""
     network, recipe = learner.network, learner.recipe
-    key = fingerprint(network, recipe, train, runtime.seed, precision, runtime.processes)
+    key = fingerprint(network, *learner.settings, train, runtime.seed, precision, runtime.processes)
     state = runtime.store.get(learner.name, key)
     if state is None:
         share = -(-len(train[0]) // runtime.processes)

@@ -1,1 +1,1 @@
-"""Classifiers and λ regressors. Each keeps the arguments that rebuild it in `config`."""
+"""Classifiers, λ regressors, and the small models that detectors fit to their features."""

@@ -28,16 +28,25 @@ class _Stage(nn.Module):
 
 
 class ConvNet(nn.Module):
-    """A small residual network from [0, 1] images to logits; each width halves the resolution."""
+    """A small residual network from [0, 1] images to logits; each width halves the resolution.
 
-    def __init__(self, channels: int, classes: int, widths: Sequence[int]) -> None:
+    With `contrast`, pixels first go through a sigmoid of that steepness about mid-grey. On pictures that
+    are mostly black or white, that leaves an attacker little but the edges of the strokes.
+    """
+
+    def __init__(self, channels: int, classes: int, widths: Sequence[int], contrast: float = 0.0) -> None:
         super().__init__()
         self.config = {"channels": channels, "classes": classes, "widths": list(widths)}
+        self.contrast = contrast
+        if contrast:
+            self.config["contrast"] = contrast
         self.stages = nn.Sequential(*map(_Stage, [channels, *widths], widths))
         self.head = nn.Linear(widths[-1], classes)
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
+        if self.contrast:
+            images = ((images - 0.5) * self.contrast).sigmoid()
         features = self.stages((images - 0.5) * 4)
         # Small logits keep the first steps stable at a high learning rate.
         return self.head(features.amax((2, 3))) / 8

@@ -1,5 +1,6 @@
 """What the definition of the NSS features and their kernel have in common."""
 
+from advsieve.ops.colour import LUMA
 from advsieve.ops.gaussian import gaussian_window
 
 WINDOW = gaussian_window(7, 7 / 6)
@@ -11,4 +12,4 @@ FLAT = 1e-9
 
 def luma_weights(channels: int) -> list[float]:
     """From [0, 1] channels to luminance on the 0–255 scale."""
-    return [255 * weight for weight in ((0.299, 0.587, 0.114) if channels == 3 else (1.0,))]
+    return [255 * weight for weight in (LUMA if channels == 3 else (1.0,))]

@@ -8,17 +8,25 @@ from torch import Tensor
 
 from advsieve.errors import InputError
 
-
-def permutations_available(grid: int) -> int:
-    return math.factorial(grid * grid) - 1
+_SYMMETRIES = 8
 
 
-def draw_permutations(generator: np.random.Generator, grid: int, count: int) -> Tensor:
-    """`count` distinct permutations other than the identity. Entry k says which patch lands in place k."""
+def permutations_available(grid: int, turn: bool = False) -> int:
+    return math.factorial(grid * grid) * (_SYMMETRIES ** (grid * grid) if turn else 1) - 1
+
+
+def draw_permutations(generator: np.random.Generator, grid: int, count: int, turn: bool = False) -> Tensor:
+    """`count` distinct permutations other than the identity. Entry k says which patch lands in place k.
+
+    With `turn`, each entry also holds one of the square's 8 symmetries, as a multiple of grid².
+    """
     identity = np.arange(grid * grid)
     drawn = {identity.tobytes(): identity}
     while len(drawn) <= count:
-        for order in generator.permuted(np.tile(identity, (count, 1)), axis=1):
+        orders = generator.permuted(np.tile(identity, (count, 1)), axis=1)
+        if turn:
+            orders += len(identity) * generator.integers(_SYMMETRIES, size=orders.shape)
+        for order in orders:
             drawn.setdefault(order.tobytes(), order)
     return torch.from_numpy(np.stack(list(drawn.values())[1 : count + 1]))
 
@@ -38,7 +46,20 @@ def shuffle_patches(images: Tensor, permutations: Tensor) -> Tensor:
     region = np.s_[..., : grid * down, : grid * across]
     patches = images[region].reshape(count, channels, grid, down, grid, across)
     image = torch.arange(count, device=images.device)[:, None]
-    moved = patches[image, :, permutations // grid, :, permutations % grid]
+    moved = patches[image, :, permutations // grid % grid, :, permutations % grid]
+    if (symmetries := permutations // grid**2).any():
+        moved = _turned(moved, symmetries[..., None, None, None])
     shuffled = images.clone()
     shuffled[region] = moved.unflatten(1, (grid, grid)).permute(0, 3, 1, 4, 2, 5).flatten(4).flatten(2, 3)
     return shuffled
+
+
+def _turned(patches: Tensor, symmetries: Tensor) -> Tensor:
+    """A symmetry's three bits mirror, flip and transpose its patch. Only a square one can be transposed."""
+    patches = torch.where(symmetries & 1 > 0, patches.flip(-1), patches)
+    patches = torch.where(symmetries & 2 > 0, patches.flip(-2), patches)
+    return (
+        torch.where(symmetries & 4 > 0, patches.mT, patches)
+        if patches.shape[-1] == patches.shape[-2]
+        else patches
+    )

@@ -33,6 +33,12 @@ class AdaptiveBm3d(nn.Module):
             predicted = in_batches(lambda batch: self.regressor(batch.to(device)), as_images(images))
         return predicted.clamp(0, self.max_lambda).to(images.device)
 
+    def amplify(self, gain: float) -> None:
+        """Multiply every prediction, and their upper limit."""
+        for weights in self.regressor.head.parameters():
+            weights.data *= gain
+        self.config["max_lambda"] = self.max_lambda = self.max_lambda * gain
+
     def apply_thresholds(self, images: Tensor, lam: Tensor) -> Tensor:
         return denoise(images, lam, profile=self.profile, backend=self.backend).clamp(0, 1)
 

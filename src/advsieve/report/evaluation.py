@@ -21,6 +21,7 @@ _LABELS = (
     "purified_label",
     "target",
     "succeeded",
+    "out_of_budget",
 )
 IMAGE_COLUMNS = ("image", "attack", *_LABELS)
 
@@ -46,7 +47,9 @@ class Evaluation:
         figures = {name: rate(self.outcomes[name].undetected_errors()) for name in adaptive}
         found = ", ".join(f"{each.value:.1%} under {name} (n={each.n})" for name, each in figures.items())
         caution = (
-            "" if any("curves" in each for each in self.reviews.values()) else " suite=adaptive tries harder."
+            ""
+            if any(len(self.attacks[name]["effort"]["attacks"]) > 3 for name in adaptive)
+            else " suite=adaptive tries harder."
         )
         return f"An attacker who knows the guard gets wrong labels past it unflagged: {found}.{caution}"
 

@@ -17,6 +17,7 @@ _HEADINGS = {
     "false_alarm_rate": "false alarms",
     "detection_rate": "detected",
     "auroc": "AUROC",
+    "out_of_budget_rate": "out of budget",
     "defended_accuracy": "defended accuracy",
     "purified_accuracy": "purified accuracy",
     "undetected_error_rate": "undetected errors",
@@ -58,6 +59,8 @@ def evaluation_tables(metrics: Mapping[str, Any]) -> list[Table]:
 
     clean, worst = {"clean": metrics["clean"]}, {"worst case": metrics["worst_case"]}
     detection = ["false_alarm_rate", "success_rate", "detection_rate", "auroc"]
+    if any(each["out_of_budget_rate"] for each in attacks.values()):
+        detection.append("out_of_budget_rate")
     repair = ["accuracy", "defended_accuracy", "purified_accuracy", "undetected_error_rate"]
     tables = [
         table(

@@ -1,15 +1,13 @@
 """Running the adaptive attacks over the devices, and reviewing them."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from advsieve.adaptive.plan import Effort, Findings, find_worst
+from advsieve.adaptive.plan import Adaptive, Findings, find_worst
 from advsieve.adaptive.review import review
 from advsieve.adaptive.traits import Traits, probe
-from advsieve.attacks.budget import Budget
 from advsieve.classify import device_of, evaluating
 from advsieve.guard import Guard
 from advsieve.images import to_uint8
@@ -22,14 +20,6 @@ from advsieve.stages.classifier import seeded
 from advsieve.store import Tensors
 
 _SUBSTITUTE_PIXELS = 2**20
-
-
-@dataclass(frozen=True)
-class Adaptive:
-    """An attacker who knows the whole guard."""
-
-    budget: Budget
-    effort: Effort
 
 
 def attack_guard(
@@ -72,17 +62,7 @@ def review_attack(
     )
     try:
         with evaluating(guard.to(device)):
-            return review(
-                guard,
-                traits,
-                images,
-                labels,
-                Findings(*found),
-                undetected,
-                attack.budget,
-                attack.effort,
-                runtime.seed,
-            )
+            return review(guard, traits, images, labels, Findings(*found), undetected, attack, runtime.seed)
     finally:
         guard.to(home)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from advsieve.attacks.pgd import Pgd
+from advsieve.attacks.base import Attack
 from advsieve.detectors import Detector
 from advsieve.guard import Guard
 from advsieve.loops.datamodule import Pairs
@@ -16,6 +16,7 @@ from advsieve.stages.recovery import RecoveryPlan, fit_recovery
 from advsieve.stages.regressor import RegressorPlan, fit_purifier
 
 _CURVE_IMAGES = 1000
+_GAINS = (1, 1.5, 2, 3, 4)
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ def fit_guard(
     runtime: Runtime,
     classifier: nn.Module,
     detector: Detector,
-    attack: Pgd,
+    attack: Attack,
     false_alarm: float | None,
     repair: RepairPlan | None,
     train: Pairs,
@@ -42,14 +43,16 @@ def fit_guard(
     purifier = recovery = None
     if repair is not None:
         labels = label_lambdas(runtime, classifier, repair.purifier, eps, defence)
+        gains = list(repair.purifier.gains or (_GAINS if repair.recovery is None else [1]))
         purifier, about["lambda_choices"] = fit_purifier(
-            runtime, classifier, labels, repair.purifier, repair.regressor
+            runtime, classifier, labels, repair.purifier, repair.regressor, repair.purifier.levels(eps), gains
         )
         about |= {"lambda_pairs": len(labels.lam), "lambda_pairs_repaired": int(labels.repaired.sum())}
         if repair.recovery is not None:
             watched = labels.attacked[:_CURVE_IMAGES], labels.label[:_CURVE_IMAGES]
-            attacks = repair.purifier.attacks(eps)
-            recovery = fit_recovery(runtime, classifier, purifier, repair.recovery, attacks, train, watched)
+            recovery = fit_recovery(
+                runtime, classifier, purifier, repair.recovery, attack.budget, train, watched
+            )
     fit_detector(runtime, detector, classifier, attack, defence)
     threshold = calibrate(runtime, detector, calibration, false_alarm)
     return Guard(classifier, detector, threshold, purifier, recovery, defence[0].shape[1:], about)

@@ -22,12 +22,17 @@ from advsieve.store import Tensors
 
 @dataclass(frozen=True)
 class PurifierPlan:
-    """Up to `pairs` PGD images: each source image at every one of `eps_scales` times ε."""
+    """Up to `pairs` PGD images: each source image at every one of `eps_scales` times ε.
+
+    With no `grid`, it is 4 levels in proportion to ε. The predicted λ is multiplied by the most accurate
+    of `gains`; by default by 1 before a recovery classifier, which does better with mild filtering.
+    """
 
     pairs: int
     eps_scales: Sequence[float] = (0.25, 0.5, 0.75, 1.0, 1.25)
     attack_steps: int = 10
-    grid: Sequence[float] = PAPER_GRID
+    grid: Sequence[float] | None = PAPER_GRID
+    gains: Sequence[float] | None = None
     profile: str = "standard"
     backend: str = "auto"
 
@@ -40,9 +45,17 @@ class PurifierPlan:
             raise InputError(
                 f"purifier.pairs must be at least {2 * len(self.eps_scales)}: two images at each ε."
             )
-        candidate_grid(self.grid, 1)
+        if self.gains is not None and not (self.gains and min(self.gains) > 0):
+            raise InputError("purifier.gains must be positive, such as [1,2], or null.")
+        candidate_grid(self.levels(1), 1)
         profile_named(self.profile)
         check_backend(self.backend)
+
+    def levels(self, eps: float) -> Sequence[float]:
+        if self.grid is not None:
+            return self.grid
+        # Up to 8 ε suits faint noise, and more than 0.5 only blurs.
+        return [round(min(8 * max(eps, 1 / 255), 0.5) * step / 3, 4) for step in range(4)]
 
     def attacks(self, eps: float) -> list[Pgd]:
         levels = (min(255, round(Budget("linf", eps).radius * 255 * scale)) for scale in self.eps_scales)
@@ -83,8 +96,8 @@ def label_lambdas(
     backend = "auto" if plan.backend == "package" else plan.backend
 
     def work(clean: Tensor, attacked: Tensor, labels: Tensor) -> Tensors:
-        return search(classifier, clean, attacked, labels, plan.grid, plan.profile, backend)._asdict()
+        return search(classifier, clean, attacked, labels, plan.levels(eps), plan.profile, backend)._asdict()
 
-    columns, cache = (clean[source], attacked, labels[source]), ("lambda", (plan.grid, plan.profile))
+    columns, cache = (clean[source], attacked, labels[source]), ("lambda", (plan.levels(eps), plan.profile))
     found = map_shards(runtime, "Searching for λ", work, classifier, columns, cache)
     return LambdaLabels(source, attacked, labels[source], found["lam"], found["repaired"])

@@ -1,12 +1,15 @@
 """A guard for the user's own classifier and images, with every setting chosen from their size."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
 from advsieve.attacks.budget import Budget
 from advsieve.attacks.pgd import Pgd
 from advsieve.calibration import images_needed
-from advsieve.classify import device_of
+from advsieve.classify import device_of, evaluating, logits_of
+from advsieve.data.splits import FEWEST_TO_FIT
 from advsieve.detectors import Detector
 from advsieve.errors import InputError
 from advsieve.guard import Guard
@@ -19,7 +22,7 @@ from advsieve.stages.labels import PurifierPlan
 from advsieve.stages.recovery import RecoveryPlan
 from advsieve.stages.regressor import RegressorPlan
 
-_FEWEST_TO_FIT = 10
+_IMAGES_PER_CLASS = 3
 _MOST_TO_CALIBRATE = 2000
 _ATTACK_STEPS = 40
 
@@ -43,32 +46,39 @@ def fit_own_guard(
     # A repeated image could otherwise both teach the detector and set its threshold.
     distinct = torch.tensor(list({image.numpy().tobytes(): row for row, image in enumerate(images)}.values()))
     needed = 0 if false_alarm is None else images_needed(false_alarm)
-    if len(distinct) < needed + _FEWEST_TO_FIT:
+    if len(distinct) < needed + FEWEST_TO_FIT:
         raise InputError(
-            f"Guard.fit needs at least {needed + _FEWEST_TO_FIT} different images, and there are "
+            f"Guard.fit needs at least {needed + FEWEST_TO_FIT} different images, and there are "
             f"{len(distinct)}: "
-            f"{needed} to set the threshold and {_FEWEST_TO_FIT} to learn from. "
+            f"{needed} to set the threshold and {FEWEST_TO_FIT} to learn from. "
             "Give more, or raise false_alarm."
         )
     order = distinct[torch.randperm(len(distinct), generator=torch.Generator().manual_seed(seed))]
-    held_out = needed and max(needed, min(len(order) // 2, len(order) - _FEWEST_TO_FIT, _MOST_TO_CALIBRATE))
+    held_out = needed and max(needed, min(len(order) // 2, len(order) - FEWEST_TO_FIT, _MOST_TO_CALIBRATE))
     defence = images[order[held_out:]], labels[order[held_out:]]
 
     device = device_of(classifier, torch.device("cpu"))
     runtime = Runtime.beside(classifier, seed, progress)
-    plan = _repair_plan(defence[0]) if repair else None
+    plan = repair_plan(classifier, defence[0]) if repair else None
     fitted = fit_guard(
         runtime, classifier, detector, attack, false_alarm, plan, defence, defence, images[order[:held_out]]
     )
     return fitted.to(device)
 
 
-def _repair_plan(images: Tensor) -> RepairPlan:
+def repair_plan(classifier: nn.Module, images: Tensor, purifier: PurifierPlan | None = None) -> RepairPlan:
+    """How to learn the repair from these few uint8 images. `purifier` gives its settings, less the sizes."""
     count, channels, height, width = images.shape
+    with evaluating(classifier), torch.no_grad():
+        classes = logits_of(classifier, images[:1].to(device_of(classifier, images.device)) / 255).shape[1]
+    # With few images of each class, fine-tuning would forget more than it learns.
+    recovers = count >= _IMAGES_PER_CLASS * classes
+    batch_size = 32 if height * width <= 64**2 else 8
+    recovery = RecoveryPlan(count, Recipe(10, batch_size, 0.01, one_cycle=True)) if recovers else None
+    purifier = purifier or PurifierPlan(10_000, eps_scales=(0.5, 1.0), grid=None)
     # The search costs about the same for each pixel, and needs fewer of the larger images.
-    purifier = PurifierPlan(pairs=max(40, 2**20 // (height * width)))
+    pairs = min(purifier.pairs, max(6 * len(purifier.eps_scales), 2**19 // (height * width)))
     regressor = RegressorPlan(
         (16, 32, 64), channels == 3 and min(height, width) > 8, 0.0, Recipe(64, 32, 0.01)
     )
-    batch_size = 32 if height * width <= 64**2 else 8
-    return RepairPlan(purifier, regressor, RecoveryPlan(count, Recipe(10, batch_size, 0.01, one_cycle=True)))
+    return RepairPlan(replace(purifier, pairs=pairs), regressor, recovery)

@@ -1,12 +1,13 @@
 """The recovery classifier: a copy of the classifier, fine-tuned on purified images."""
 
 import copy
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from advsieve.attacks.budget import Budget
 from advsieve.attacks.pgd import Pgd
 from advsieve.errors import InputError
 from advsieve.images import to_uint8
@@ -18,15 +19,16 @@ from advsieve.stages.attack import attack_set
 from advsieve.store import Tensors
 
 # One image in this many is also shown clean, since false alarms reach the recovery classifier too.
-_CLEAN_EVERY = 3
+_CLEAN_EVERY = 4
 
 
 @dataclass(frozen=True)
 class RecoveryPlan:
-    """Attack up to this many training images, once each."""
+    """Attack up to this many training images, and every second one also towards a random class."""
 
     images: int
     training: Recipe
+    attack_steps: int = 10
 
     def __post_init__(self) -> None:
         if self.images < 1:
@@ -40,18 +42,18 @@ def fit_recovery(
     classifier: nn.Module,
     purifier: nn.Module,
     plan: RecoveryPlan,
-    attacks: Sequence[Pgd],
+    budget: Budget,
     train: Pairs,
     validation: Pairs,
 ) -> nn.Module:
     """`validation` holds attacked images, and serves only the logged curves."""
     clean, labels = (column[: plan.images] for column in train)
+    untargeted = Pgd(budget, plan.attack_steps, half=runtime.half)
     # With untargeted attacks alone, it could learn to read the label off the perturbation.
-    kinds = [replace(attack, targeted=targeted) for attack in attacks for targeted in (False, True)]
-    images, truths = [clean[::_CLEAN_EVERY]], [labels[::_CLEAN_EVERY]]
-    for index, attack in enumerate(kinds[: len(clean)]):
-        share = slice(index, None, len(kinds))
-        title = f"Attacking for recovery ({index + 1}/{len(kinds)})"
+    shares = {untargeted: np.s_[:], replace(untargeted, targeted=True): np.s_[::2]}
+    images, truths = [clean[1::_CLEAN_EVERY]], [labels[1::_CLEAN_EVERY]]
+    for attack, share in shares.items():
+        title = f"Attacking for recovery, {'targeted' if attack.targeted else 'untargeted'}"
         images.append(attack_set(runtime, title, attack, classifier, clean[share], labels[share]).images)
         truths.append(labels[share])
 

@@ -44,6 +44,8 @@ def fit_purifier(
     labels: LambdaLabels,
     plan: PurifierPlan,
     regressor: RegressorPlan,
+    grid: Sequence[float],
+    gains: Sequence[float],
 ) -> tuple[AdaptiveBm3d, list[dict[str, Any]]]:
     """The purifier, and how each way to choose λ does on held-out source images."""
     held_out = labels.source <= _VALIDATION_SHARE * labels.source.max()
@@ -55,9 +57,11 @@ def fit_purifier(
     )
     learner = RegressorModule("regressor", network, regressor.training, runtime.log)
     fit(runtime, learner, (train.attacked, train.lam), (validation.attacked, validation.lam))
-    purifier = AdaptiveBm3d(network, max(plan.grid), plan.profile, plan.backend).eval()
+    purifier = AdaptiveBm3d(network, max(grid), plan.profile, plan.backend).eval()
+    if gains != [1]:
+        _amplify(runtime, classifier, purifier, train, gains)
 
-    best = _best_constant(runtime, classifier, train, plan)
+    best = _best_constant(runtime, classifier, train, grid, plan.profile)
     choices = {
         "no filter": torch.zeros(channels),
         "mean constant": train.lam.mean(0),
@@ -80,11 +84,31 @@ def fit_purifier(
     return purifier, comparison
 
 
+@torch.no_grad()
+def _amplify(
+    runtime: Runtime,
+    classifier: nn.Module,
+    purifier: AdaptiveBm3d,
+    train: LambdaLabels,
+    gains: Sequence[float],
+) -> None:
+    """Scale the predictions by the most accurate gain.
+
+    A label is the mildest λ that just repairs its image, so a prediction near the labels' mean is too mild
+    half of the time.
+    """
+    lam = purifier.thresholds(train.attacked)[:, None] * torch.tensor(gains)[:, None]
+    gain = gains[
+        int(_repairs(runtime, "Trying gains on λ", classifier, train, lam, purifier.profile).sum(0).argmax())
+    ]
+    purifier.amplify(gain)
+
+
 def _best_constant(
-    runtime: Runtime, classifier: nn.Module, train: LambdaLabels, plan: PurifierPlan
+    runtime: Runtime, classifier: nn.Module, train: LambdaLabels, grid: Sequence[float], profile: str
 ) -> Tensor:
     """The grid's most accurate constant. Trying all on every pair would cost seven times the search."""
-    levels, choices = candidate_grid(plan.grid, train.lam.shape[1])
+    levels, choices = candidate_grid(grid, train.lam.shape[1])
     constants = levels[choices]
     order = torch.randperm(len(train.label), generator=torch.Generator().manual_seed(runtime.seed))
     for thinning, survivors in _HEATS:
@@ -92,7 +116,7 @@ def _best_constant(
             pairs = train.rows(order[: max(32, len(order) // thinning)])
             lam = constants.expand(len(pairs.label), -1, -1)
             wins = _repairs(
-                runtime, f"Racing {len(constants)} constant λ", classifier, pairs, lam, plan.profile
+                runtime, f"Racing {len(constants)} constant λ", classifier, pairs, lam, profile
             ).sum(0)
             constants = constants[wins.argsort(descending=True, stable=True)[:survivors]]
     return constants[0]

@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from advsieve.adaptive.plan import Adaptive
 from advsieve.attacks.base import Attack
 from advsieve.classify import predict
 from advsieve.guard import Guard
-from advsieve.images import to_uint8
+from advsieve.images import as_images, to_uint8
 from advsieve.loops.runtime import Runtime
 from advsieve.loops.shards import map_shards
 from advsieve.metrics import Outcomes
 from advsieve.stages.attack import attack_set
-from advsieve.stages.audit import Adaptive, attack_guard, review_attack
+from advsieve.stages.audit import attack_guard, review_attack
 from advsieve.store import Tensors
 
 _EXAMPLES = 8
@@ -43,7 +44,9 @@ def judge_guard(
         else:
             attacked = attack_set(runtime, f"Attacking with {name}", attack, guard.classifier, images, labels)
             judged[name] = judge_images(runtime, name, guard, attacked.images, labels)
-            outcomes = judged[name].outcomes._replace(target=attacked.targets, succeeded=attacked.succeeded)
+            outcomes = judged[name].outcomes._replace(
+                target=attacked.targets, succeeded=attacked.succeeded, out_of_budget=attacked.out_of_budget
+            )
         judged[name] = judged[name]._replace(outcomes=outcomes)
     return judged
 
@@ -69,13 +72,19 @@ def judge_images(runtime: Runtime, name: str, guard: Guard, images: Tensor, labe
         verdict = guard(images)
         purified_label = verdict.label.clone()
         purified_label[~verdict.flagged] = guard.recover(images[~verdict.flagged])
-        bare = predict(guard.classifier, images / 255)
+        bare = predict(guard.classifier, as_images(images))
         return verdict._asdict() | {"classifier_label": bare, "purified_label": purified_label}
 
-    verdicts = map_shards(runtime, f"Judging {name}", work, guard, (images,))
-    examples = images[:_EXAMPLES].clone()
-    purified = None if guard.purifier is None else to_uint8(guard.purify(examples))
-    outcomes = Outcomes(
-        labels, torch.full_like(labels, -1), succeeded=torch.zeros_like(labels).bool(), **verdicts
+    verdicts = map_shards(
+        runtime,
+        f"Judging {name}",
+        work,
+        guard,
+        (images,),
+        ("verdicts", (runtime.seed, guard.parts() | {"about": None})),
     )
+    examples = to_uint8(images[:_EXAMPLES]).clone()
+    purified = None if guard.purifier is None else to_uint8(guard.purify(examples))
+    never = torch.zeros_like(labels).bool()
+    outcomes = Outcomes(labels, torch.full_like(labels, -1), succeeded=never, out_of_budget=never, **verdicts)
     return Judged(outcomes, examples, purified)

@@ -13,7 +13,7 @@ from advsieve.bm3d.cpu.matching import match_columns, match_columns_threaded
 from advsieve.bm3d.cpu.similarity import candidate_ssim, candidate_ssim_threaded
 from advsieve.bm3d.cpu.spectra import transform_tables
 from advsieve.bm3d.profile import BLOCK, Jobs, Matches, Stage
-from advsieve.bm3d.transforms import opponent_matrix
+from advsieve.ops.colour import opponent_matrix
 from advsieve.ops.ssim import ssim_window
 from advsieve.threads import run_tasks
 

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from advsieve.bm3d.gpu import kernels
 from advsieve.bm3d.profile import BLOCK, Jobs, Matches, Stage
-from advsieve.bm3d.transforms import KAISER, block_transform, haar, opponent_matrix
+from advsieve.bm3d.transforms import KAISER, block_transform, haar
+from advsieve.ops.colour import opponent_matrix
 from advsieve.ops.gaussian import local_mean
 from advsieve.ops.ssim import ssim_window
 

@@ -1,12 +1,11 @@
-"""A kernel SVM that scikit-learn fits and torch runs: it has gradients and needs no pickle."""
-
-from typing import Any
+"""A kernel SVM."""
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from advsieve.errors import InputError
+from advsieve.nets.fitted import Fitted
 
 # In units of 1 / features, scikit-learn's choice for standardised ones.
 _GAMMAS = (0.03, 0.1, 0.3, 1.0)
@@ -15,13 +14,11 @@ _PENALTIES = (1.0, 10.0, 100.0)
 FOLDS = 3
 
 
-class KernelSvm(nn.Module):
+class KernelSvm(Fitted):
     """Σ dual · K(standardised features, support vector) + intercept, where K is
     tanh(γ x·v + offset) for `sigmoid` and exp(−γ ‖x − v‖²) for `rbf`.
     """
 
-    mean: Tensor
-    scale: Tensor
     vectors: Tensor
     dual: Tensor
     gamma: Tensor
@@ -29,25 +26,20 @@ class KernelSvm(nn.Module):
     intercept: Tensor
 
     def __init__(self, kernel: str) -> None:
-        super().__init__()
+        super().__init__("vectors", "dual", "gamma", "offset", "intercept")
         if kernel not in _OFFSETS:
             raise InputError(f"There is no SVM kernel {kernel!r}. Choose from: {', '.join(_OFFSETS)}.")
         self.kernel = kernel
-        for name in ("mean", "scale", "vectors", "dual", "gamma", "offset", "intercept"):
-            self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
-        self.register_load_state_dict_pre_hook(_resize_buffers)
 
     def fit(self, negatives: Tensor, positives: Tensor) -> None:
         """Fit to N×F pairs of rows, choosing the kernel's settings by cross-validated AUROC."""
         from sklearn.model_selection import GridSearchCV, PredefinedSplit  # slow to import
-        from sklearn.preprocessing import StandardScaler
         from sklearn.svm import SVC
 
         if len(negatives) < FOLDS:
             raise InputError(f"The SVM needs at least {FOLDS} images to learn from, not {len(negatives)}.")
-        rows = torch.cat([negatives, positives]).detach().double().cpu().numpy()
         # On raw features the sigmoid kernel saturates and does worse than chance.
-        scaler = StandardScaler().fit(rows)
+        rows = self.fit_scale(torch.cat([negatives, positives])).numpy()
         settings = {
             "gamma": np.array(_GAMMAS) / rows.shape[1],
             "coef0": _OFFSETS[self.kernel],
@@ -56,30 +48,20 @@ class KernelSvm(nn.Module):
         # An image and its attacked copy share a fold.
         folds = PredefinedSplit(np.tile(np.arange(len(negatives)) * FOLDS // len(negatives), 2))
         search = GridSearchCV(SVC(kernel=self.kernel), settings, scoring="roc_auc", cv=folds)
-        search.fit(scaler.transform(rows), np.repeat([0, 1], len(negatives)))
+        search.fit(rows, np.repeat([0, 1], len(negatives)))
         if search.best_score_ < 0.5 - 1e-9:
             raise InputError(
                 f"The SVM does worse than chance (AUROC {search.best_score_:.2f}). "
                 "Fit it on more images or a larger eps."
             )
         svm = search.best_estimator_
-        learnt = {
-            "mean": scaler.mean_,
-            "scale": scaler.scale_,
-            "vectors": svm.support_vectors_,
-            "dual": svm.dual_coef_[0],
-            "gamma": svm.gamma,
-            "offset": svm.coef0,
-            "intercept": svm.intercept_[0],
-        }
-        self.load_state_dict(
-            {name: torch.tensor(value, dtype=torch.float64) for name, value in learnt.items()}
+        self.keep(
+            vectors=svm.support_vectors_,
+            dual=svm.dual_coef_[0],
+            gamma=svm.gamma,
+            offset=svm.coef0,
+            intercept=svm.intercept_[0],
         )
-
-    def standardised(self, features: Tensor) -> Tensor:
-        if not len(self.vectors):
-            raise InputError("This detector has not been fitted. Call its fit(clean, attacked) first.")
-        return (features.to(self.mean) - self.mean) / self.scale
 
     def forward(self, features: Tensor) -> Tensor:
         rows = self.standardised(features)
@@ -90,10 +72,3 @@ class KernelSvm(nn.Module):
             squares = rows.square().sum(1, keepdim=True) + self.vectors.square().sum(1)
             similarity = torch.exp(-self.gamma * (squares - 2 * products))
         return (similarity @ self.dual + self.intercept).to(features)
-
-
-def _resize_buffers(svm: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """The number of support vectors is known only from the state that is being loaded."""
-    for name, buffer in list(svm.named_buffers()):
-        if prefix + name in state:
-            setattr(svm, name, buffer.new_empty(state[prefix + name].shape))

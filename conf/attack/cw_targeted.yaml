@@ -1,0 +1,5 @@
+defaults:
+  - cw
+  - _self_
+
+targeted: true

@@ -1,0 +1,63 @@
+"""Harmless changes that clean pictures meet, so that a detector does not learn one camera or codec."""
+
+from io import BytesIO
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from advsieve.images import read_image, to_uint8
+from advsieve.ops.colour import to_grey
+from advsieve.randomness import image_generators
+
+
+def grey(image: Tensor, generator: np.random.Generator) -> Tensor:
+    return to_grey(image).expand_as(image)
+
+
+def jpeg(image: Tensor, generator: np.random.Generator) -> Tensor:
+    picture = Image.fromarray(to_uint8(image).permute(1, 2, 0).squeeze(2).numpy())
+    quality, subsampling = int(generator.integers(70, 99)), int(generator.choice([0, 2]))
+    picture.save(file := BytesIO(), "JPEG", quality=quality, subsampling=subsampling)
+    return read_image(file)
+
+
+def enlarged(image: Tensor, generator: np.random.Generator) -> Tensor:
+    """As from a smaller original: softer."""
+    share = generator.uniform(0.55, 0.9)
+    height, width = (max(1, round(side * share)) for side in image.shape[1:])
+    top, left = generator.integers([image.shape[1] - height + 1, image.shape[2] - width + 1])
+    crop = image[None, :, top : top + height, left : left + width]
+    return F.interpolate(crop, image.shape[1:], mode="bicubic")[0]
+
+
+def shrunk(image: Tensor, generator: np.random.Generator) -> Tensor:
+    """As from a larger original: sharper, in colour above all."""
+    share = generator.uniform(0.15, 0.49)
+    down, across = (int(side * share) for side in image.shape[1:])
+    wider = F.pad(image[None], (across, across, down, down), mode="reflect")
+    return F.interpolate(wider, image.shape[1:], mode="bicubic", antialias=True)[0]
+
+
+def grainy(image: Tensor, generator: np.random.Generator) -> Tensor:
+    """A sensor's noise, which lies mostly in the luminance."""
+    shared, own = (
+        torch.from_numpy(generator.standard_normal(shape, np.float32))
+        for shape in (image.shape[1:], image.shape)
+    )
+    return image + (shared * generator.uniform(0, 3) + own * generator.uniform(0, 0.7)) / 255
+
+
+_CHANGES = (grey, jpeg, enlarged, shrunk, shrunk, grainy)
+
+
+def varied(images: Tensor, seed: int, turn: int) -> Tensor:
+    """uint8 images, each after one harmless change that the seed, the turn and the image choose."""
+    generators = image_generators(images, seed, f"variant/{turn}")
+    changed = (
+        _CHANGES[each.integers(len(_CHANGES))](image / 255, each)
+        for image, each in zip(images, generators, strict=True)
+    )
+    return torch.stack([*map(to_uint8, changed)])

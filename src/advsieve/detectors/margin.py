@@ -1,0 +1,17 @@
+"""The reject rule of a hardened classifier: flag what it is not sure of."""
+
+from torch import Tensor
+
+from advsieve.detectors.base import ClassifierDetector
+from advsieve.images import as_images
+
+
+class MarginDetector(ClassifierDetector):
+    """The score is the second largest logit less the largest.
+
+    A plain classifier can be made as sure as an attacker likes. An adversarially trained one can seldom be
+    pushed far past a boundary, so most of its errors fall where it hesitates.
+    """
+
+    def score(self, images: Tensor) -> Tensor:
+        return self.logits(as_images(images)).topk(2).values.diff()[:, 0]
