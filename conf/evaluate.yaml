@@ -7,6 +7,7 @@ defaults:
   - attack: pgd  # what a detector that has to be fitted learns from
   - trainer: default
   - logger: wandb
+  - experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 

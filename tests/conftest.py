@@ -9,6 +9,9 @@ from skimage import data
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+from commands import QUIET, SMALL
+
+from advsieve.cli.main import launch
 from advsieve.data.splits import open_splits
 from advsieve.loops.runtime import Runtime
 from advsieve.loops.training import Recipe
@@ -24,6 +27,8 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(home / "huggingface")))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        # ART makes a folder in the home directory when it is imported.
+        patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
         patch.delenv("WANDB_MODE", raising=False)
         yield
 
@@ -86,4 +91,35 @@ def digit_guard(digit_net, digit_splits):
     import advsieve
 
     _, images, labels = digit_splits.calibration.load(500)
-    return advsieve.Guard.fit(digit_net, images, labels, eps=76 / 255, false_alarm=0.02, progress=False)
+    return advsieve.Guard.fit(
+        digit_net, images, labels, eps=76 / 255, false_alarm=0.02, detector="nss", progress=False
+    )
+
+
+@pytest.fixture(scope="session")
+def fused_guard(digit_net, digit_splits, digit_guard):
+    import advsieve
+
+    _, images, labels = digit_splits.calibration.load()
+    detector = advsieve.FusedDetector(digit_net, lessons=600)
+    guard = advsieve.Guard.fit(
+        digit_net, images, labels, 76 / 255, detector=detector, repair=False, progress=False
+    )
+    guard.purifier, guard.recovery = digit_guard.purifier, digit_guard.recovery
+    return guard
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """A folder in which train.py has made a small guard."""
+    folder = tmp_path_factory.mktemp("project")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        launch("train", [*QUIET, *SMALL, "output_dir=trained", "logger=wandb"])
+    return folder
+
+
+@pytest.fixture
+def project(trained, monkeypatch):
+    monkeypatch.chdir(trained)
+    return trained

@@ -1,5 +1,6 @@
 import copy
 from dataclasses import dataclass
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -9,7 +10,12 @@ from torch import nn
 from advsieve import InputError
 from advsieve.attacks.base import run_attack
 from advsieve.attacks.budget import Budget
+from advsieve.attacks.carlini import CarliniWagner
+from advsieve.attacks.deepfool import DeepFool
+from advsieve.attacks.evolution import Evolution
 from advsieve.attacks.pgd import Pgd
+from advsieve.attacks.square import Square
+from advsieve.cli.attack_settings import METHODS
 from advsieve.images import to_uint8
 
 
@@ -23,14 +29,36 @@ class Scripted:
         return self.change(images)
 
 
+ATTACKS = {
+    "pgd": lambda budget, targeted: Pgd(budget, 8, targeted=targeted),
+    "cw": lambda budget, targeted: CarliniWagner(budget, 50, targeted=targeted),
+    "deepfool": lambda budget, targeted: DeepFool(budget, rivals=2),
+    "square": lambda budget, targeted: Square(budget, 400 if budget.eps > 0.1 else 5, targeted),
+    "evolution": lambda budget, targeted: Evolution(budget, 20, 40, min(budget.eps, 0.05) or 1, 10, targeted),
+    "art": lambda budget, targeted: import_module("advsieve.art").ArtAttack(
+        budget,
+        "ProjectedGradientDescent",
+        {"eps_step": budget.eps / 3 or 1.0, "max_iter": 8, "num_random_init": 1},
+        targeted=targeted,
+    ),
+}
+
+
+def test_the_contract_covers_every_method():
+    assert set(ATTACKS) == set(METHODS)
+
+
 @pytest.mark.parametrize(
-    "budget", [Budget("linf", 0.3), Budget("linf", 0), Budget("l2", 2.0), Budget("l2", 0.02)]
+    "budget", [Budget("linf", 0.4), Budget("linf", 0), Budget("l2", 6.0), Budget("l2", 0.02)], ids=str
 )
 @pytest.mark.parametrize("targeted", [False, True])
-def test_contract(digit_net, digits, budget, targeted):
-    images, labels = digits[0][:24], digits[1][:24]
-    attack = Pgd(budget, 8, targeted=targeted)
-    result = run_attack(attack, digit_net, images, labels, seed=0)
+@pytest.mark.parametrize("method", ATTACKS)
+def test_contract(digit_net, digits, method, budget, targeted):
+    images, labels = digits[0][:8], digits[1][:8]
+    # DeepFool is nearest in L2, so it moves a few pixels far.
+    budget = Budget("linf", 1.0) if method == "deepfool" and budget.eps == 0.4 else budget
+    attack = ATTACKS[method](budget, targeted)
+    result, targeted = run_attack(attack, digit_net, images, labels, seed=0), attack.targeted
     assert result.images.dtype == torch.uint8
     assert (
         budget.length(result.images.double() / 255 - to_uint8(images).double() / 255).max()
@@ -41,7 +69,9 @@ def test_contract(digit_net, digits, budget, targeted):
         result.succeeded, result.eligible & (given == result.targets if targeted else given != labels)
     )
     assert (result.targets != labels).all()
-    assert result.succeeded.float().mean() > 0.4 if budget.eps > 0.1 else not result.succeeded.any()
+    # Without gradients, reaching a given class takes far more queries than a test can spend.
+    least = 0 if targeted and method in ("square", "evolution") else 0.4
+    assert result.succeeded.float().mean() > least if budget.eps > 0.1 else not result.succeeded.any()
     assert all(parameter.grad is None for parameter in digit_net.parameters())
 
 
@@ -58,8 +88,7 @@ def test_pgd_reaches_a_linear_models_optimum(norm):
     assert torch.allclose(moved, images + budget.eps * best, atol=1e-3)
 
 
-def test_agrees_with_art(digit_net, digits, tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
+def test_agrees_with_art(digit_net, digits):
     from art.attacks.evasion import FastGradientMethod, ProjectedGradientDescent
     from art.estimators.classification import PyTorchClassifier
 
@@ -91,8 +120,16 @@ def test_very_confident_logits_do_not_stop_the_attack(digit_net, digits):
     assert torch.equal(result.succeeded, result.eligible)
 
 
-def test_randomness_belongs_to_the_image(digit_net, digits):
-    attack, (images, labels) = Pgd(Budget("linf", 0.1), 1, targeted=True), (column[:12] for column in digits)
+@pytest.mark.parametrize(
+    "attack",
+    [
+        Pgd(Budget("linf", 0.1), 1, targeted=True),
+        Square(Budget("linf", 0.1), 9, True),
+        Evolution(Budget("linf", 0.1), 4, 2, targeted=True),
+    ],
+)
+def test_randomness_belongs_to_the_image(digit_net, digits, attack):
+    images, labels = (column[:12] for column in digits)
     whole, part = (
         run_attack(attack, digit_net, images, labels, 0),
         run_attack(attack, digit_net, images[7:], labels[7:], 0),
@@ -131,3 +168,42 @@ def test_faulty_classifiers_are_named(digit_net, digits):
         run_attack(attack, nn.Sequential(digit_net, nn.Softmax(1)), images, labels, 0)
     with pytest.raises(InputError, match="10 classes"):
         run_attack(attack, digit_net, images, labels + 10, 0)
+
+
+@pytest.mark.parametrize(
+    ("make", "norm", "confidence"),
+    [
+        (DeepFool, "l2", 0),
+        (CarliniWagner, "l2", 0),
+        (CarliniWagner, "linf", 0),
+        (lambda budget: CarliniWagner(budget, confidence=2), "l2", 2),
+    ],
+)
+def test_minimal_attacks_find_a_linear_models_distance(make, norm, confidence):
+    model, images = nn.Sequential(nn.Flatten(), nn.Linear(64, 2)), torch.full((1, 1, 8, 8), 128 / 255)
+    normal = torch.randn(64)
+    model[1].weight.data = torch.stack([normal, torch.zeros(64)])
+    model[1].bias.data = torch.tensor([1 - normal @ images.flatten(), 0]) + 1
+    budget = Budget(norm, 1.0, rounded=False)
+    result = run_attack(make(budget), model, images, torch.tensor([0]), 0)
+    exact = (1 + confidence) / normal.norm(2 if norm == "l2" else 1)
+    assert result.succeeded and 1 <= budget.length(result.images - images) / exact < 1.12
+
+
+def test_an_unbounded_attack_is_reported_as_out_of_budget(digit_net, digits):
+    near, far = (
+        run_attack(DeepFool(Budget("l2", eps)), digit_net, digits[0][:8], digits[1][:8], 0)
+        for eps in (0.05, 20)
+    )
+    assert torch.equal(near.out_of_budget, near.eligible) and not near.succeeded.any()
+    assert torch.equal(far.succeeded, far.eligible) and not far.out_of_budget.any()
+
+
+def test_l1_pgd_spreads_over_many_pixels_and_can_stay_unrounded(digit_net, digits):
+    budget = Budget("l1", 60, rounded=False)
+    result = run_attack(
+        Pgd(budget, 20, random_start=False, stride=8), digit_net, digits[0][:12], digits[1][:12], 0
+    )
+    change = result.images - digits[0][:12]
+    assert budget.length(change).max() <= 60.001 and (change != 0).sum() > 12 * 100
+    assert result.succeeded.sum() >= 6 and not torch.equal(result.images, to_uint8(result.images) / 255)

@@ -1,75 +1,21 @@
-import csv
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
+import re
 
 import hydra
 import numpy as np
 import pytest
 import torch
+from commands import QUIET, ROOT, SMALL, evaluate, read
 from omegaconf import OmegaConf
-from PIL import Image
 from torch import nn
 
 from advsieve import Guard
+from advsieve.adaptive.plan import Adaptive
+from advsieve.attacks.pgd import Pgd
 from advsieve.cli.main import launch
-from advsieve.cli.settings import EvaluateSettings, TrainSettings
+from advsieve.cli.settings import EvaluateSettings, GivenTrainSettings, TrainSettings
 from advsieve.loops.training import Learner
-from advsieve.stages.classifier import load_weights
+from advsieve.stages.given import load_weights
 from advsieve.store import fingerprint
-
-ROOT = Path(__file__).parents[1]
-QUIET = ["logger=csv", "trainer.progress=false", "trainer.accelerator=cpu"]
-SMALL = [
-    "experiment=smoke",
-    "classifier.widths=[8,16,32]",
-    "classifier.training.epochs=4",
-    "dataset.defence=100",
-]
-SHORT = [
-    "suite.attacks.pgd.steps=5",
-    "suite.attacks.pgd_l2_targeted.steps=5",
-    "suite.attacks.adaptive.effort.steps=5",
-]
-
-
-@pytest.fixture(scope="module")
-def project(tmp_path_factory):
-    """A working directory in which a small guard has been trained."""
-    folder = tmp_path_factory.mktemp("project")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
-        launch("train", [*QUIET, *SMALL, "output_dir=trained"])
-        yield folder
-
-
-def evaluate(folder, *arguments):
-    launch("evaluate", [*QUIET, *SHORT, f"output_dir={folder}", *arguments])
-    return read(folder)
-
-
-def read(folder):
-    with (folder / "images.csv").open() as file:
-        return json.loads((folder / "metrics.json").read_text()), list(csv.DictReader(file))
-
-
-def command(script, *arguments):
-    environment = os.environ | {
-        "GLOO_SOCKET_IFNAME": "lo",
-        "MASTER_ADDR": "127.0.0.1",
-        "OMP_NUM_THREADS": "1",
-    }
-    done = subprocess.run(
-        [sys.executable, ROOT / script, *arguments],
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=400,
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def test_evaluating_the_latest_guard(project, tmp_path, capsys):
@@ -90,7 +36,7 @@ def test_evaluating_the_latest_guard(project, tmp_path, capsys):
 
     page, printed = (folder / "report.html").read_text(), capsys.readouterr().out
     assert "best per image" in page and "<b>" not in page and 'src="http' not in page
-    assert f"{metrics['attacks']['pgd']['defended_accuracy']:.1%}" in printed and "Table 5" in printed
+    assert f"{metrics['attacks']['pgd']['defended_accuracy']:.1%}" in printed
     assert str(folder / "report.html") in printed
 
 
@@ -138,55 +84,8 @@ def test_other_detectors_rates_and_budgets(project, tmp_path):
     assert metrics["setup"]["threshold"] == 0.45 and evaluate(tmp_path, *shuffle)[1] == rows
     assert evaluate(tmp_path, *shuffle, "false_alarm=0.02")[0]["setup"]["threshold"] == 1
     metrics, _ = evaluate(tmp_path, *guard, "detector=nss", "detector.kernel=rbf", "attack.steps=5")
+    assert "Table 5" in (tmp_path / "report.html").read_text()
     assert metrics["attacks"]["pgd"]["auroc"] > 0.99
-
-
-def test_two_processes_give_the_rows_of_one(project, tmp_path):
-    # Two shards and a bit, so that Lightning repeats one to even the processes out.
-    arguments = ["dataset=mnist5k", "limit=670", "seed=3"]
-    command("evaluate.py", *QUIET, *SHORT, *arguments, "trainer.devices=2", f"output_dir={tmp_path / 'two'}")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path))
-        _, one = evaluate(tmp_path / "one", *arguments, f"guard={project / 'trained/guard'}")
-    _, two = read(tmp_path / "two")
-    assert [(row["image"], row["attack"]) for row in one] == [(row["image"], row["attack"]) for row in two]
-    assert (
-        np.mean([abs(float(a["score"]) - float(b["score"])) < 1e-3 for a, b in zip(one, two, strict=True)])
-        > 0.99
-    )
-
-
-def test_training_on_two_processes(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert command("train.py", *QUIET, *SMALL, "trainer.devices=2").count("Guard:") == 1
-    (record,) = tmp_path.glob("outputs/train/mnist5k/*/training.json")
-    assert json.loads(record.read_text())["accuracy"]["value"] > 0.85
-
-
-def test_sweeps_log_separate_offline_wandb_runs(project, tmp_path):
-    command(
-        "evaluate.py",
-        "--multirun",
-        "seed=1,2",
-        "dataset=mnist5k",
-        "limit=8",
-        *SHORT,
-        f"output_dir={tmp_path}",
-    )
-    runs = [next((tmp_path / job).glob("wandb/offline-run-*/*.wandb")) for job in "01"]
-    assert runs[0].name != runs[1].name
-    summary = subprocess.run(
-        [sys.executable, "-m", "wandb", "leet", "summary", runs[0]],
-        capture_output=True,
-        text=True,
-        env=os.environ | {"WANDB_ERROR_REPORTING": "false"},
-    )
-    assert "pgd/detection_rate" in summary.stdout
-    assert "pgd/detection_rate" in (tmp_path / "0/history.csv").read_text()
-    pictures = list(runs[0].parent.glob("files/media/images/**/*.png"))
-    assert len(pictures) == 6 and all(np.asarray(Image.open(path)).std() > 10 for path in pictures)
-    table = next(runs[0].parent.glob("files/media/table/tables/images_*.json"))
-    assert len(json.loads(table.read_text())["data"]) == 40
 
 
 def test_the_default_is_resnet50_on_the_photos(tmp_path):
@@ -217,6 +116,12 @@ def test_the_default_is_resnet50_on_the_photos(tmp_path):
         ("train trainer.accelerator=cpu trainer.devices=0", "trainer.devices"),
         ("evaluate dataset=cifar10", "python train.py dataset=cifar10"),
         ("evaluate guard=nowhere", "python train.py"),
+        ("train dataset=folder", "classifier.name"),
+        ("train dataset=folder classifier.name=nowhere:net", "Cannot import nowhere:net"),
+        ("train detector.parts=[eyes]", "Choose parts from"),
+        ("train +attack.stepz=3", "no setting 'stepz'"),
+        ("evaluate suite.attacks.pgd.steps=0", "steps ≥ 1"),
+        ("evaluate experiment=hardened", "do not go together"),
         ("evaluate limit=0", "greater than 0"),
         ("evaluate detector.shuffles=3", "detector=shuffle"),
     ],
@@ -234,28 +139,34 @@ def test_mistakes_get_one_short_message(arguments, message, tmp_path, monkeypatc
     "path", sorted((ROOT / "conf").glob("*/*.yaml")), ids=lambda path: f"{path.parent.name}={path.stem}"
 )
 def test_every_config_gives_valid_settings(path):
-    evaluating = path.parent.name == "suite" or path.stem in ("photos", "imagenet")
+    group, name = path.parent.name, path.stem
+    evaluating = group == "suite" or name.startswith(("photos", "shuffle_paper", "leaderboard"))
+    given = ["dataset=folder"] if group == "classifier" and name in ("folder", "imagenet") else []
     with hydra.initialize_config_module("advsieve.conf", version_base="1.3"):
-        config = hydra.compose("evaluate" if evaluating else "train", [f"{path.parent.name}={path.stem}"])
-    settings = (EvaluateSettings if evaluating else TrainSettings).parse(
-        OmegaConf.to_container(config, resolve=True)
+        config = hydra.compose("evaluate" if evaluating else "train", [*given, f"{group}={name}"])
+    kind = (
+        EvaluateSettings
+        if evaluating
+        else TrainSettings
+        if "widths" in config.classifier
+        else GivenTrainSettings
     )
+    settings = kind.parse(OmegaConf.to_container(config, resolve=True))
     assert settings.eps == (76 / 255 if "mnist" in settings.dataset.name else 8 / 255)
     attacks = (
-        settings.suite.attacks
-        if evaluating
-        else {path.stem if path.parent.name == "attack" else "pgd": settings.attack}
+        {name: settings.build(settings.attack)}
+        if group == "attack"
+        else settings.attacks(settings.suite)
+        if hasattr(settings, "suite")
+        else {}
     )
-    for name, attack in attacks.items():
-        assert (attack.knows == "guard") == name.startswith("adaptive")
-        if attack.knows == "guard":
-            assert (attack.norm == "l2") == ("l2" in name)
-            continue
-        assert (attack.norm == "l2", attack.targeted, attack.steps == 1) == (
-            "l2" in name,
-            "targeted" in name,
-            "fgsm" in name,
-        )
+    for key, attack in attacks.items():
+        assert isinstance(attack, Adaptive) == key.startswith("adaptive")
+        assert getattr(attack, "targeted", False) == ("targeted" in key)
+        if key.startswith(("pgd", "fgsm", "adaptive")):
+            assert attack.budget.norm == ("l2" if "l2" in key else "l1" if "l1" in key else "linf")
+        if isinstance(attack, Pgd):
+            assert (attack.steps == 1) == ("fgsm" in key)
 
 
 def test_the_adaptive_suite(project, tmp_path, capsys):
@@ -264,7 +175,16 @@ def test_the_adaptive_suite(project, tmp_path, capsys):
     ]
     launch(
         "evaluate",
-        [*QUIET, "dataset=mnist5k", "suite=adaptive", "limit=10", *effort, f"output_dir={tmp_path}"],
+        [
+            *QUIET,
+            "dataset=mnist5k",
+            "suite=adaptive",
+            "limit=10",
+            "detector=nss",
+            "attack.steps=5",
+            *effort,
+            f"output_dir={tmp_path}",
+        ],
     )
     attacks, page = read(tmp_path)[0]["attacks"], (tmp_path / "report.html").read_text()
     assert (
@@ -281,3 +201,25 @@ def test_weights_of_a_network_with_a_layer_called_classifier(tmp_path, prefix):
     torch.save({"state_dict": source.state_dict(prefix=prefix)}, tmp_path / "weights.ckpt")
     load_weights(target, tmp_path / "weights.ckpt")
     assert fingerprint(target) == fingerprint(source)
+
+
+def test_a_detector_of_your_own_takes_one_file_and_one_yaml(project, tmp_path):
+    source, config = re.findall(
+        r"```(?:python|yaml)\n(.*?)```", (ROOT / "docs/detectors.md").read_text(), re.DOTALL
+    )
+    (project / "roughness.py").write_text(source)
+    (project / "conf/detector").mkdir(parents=True)
+    (project / "conf/detector/roughness.yaml").write_text(config)
+    metrics, _ = evaluate(
+        tmp_path, "dataset=mnist5k", "limit=30", "detector=roughness", "--config-dir", "conf"
+    )
+    assert metrics["setup"]["detector"] == "Roughness" and metrics["attacks"]["pgd"]["detection_rate"] > 0.9
+
+
+def test_chunks_change_nothing(project, tmp_path, monkeypatch):
+    monkeypatch.setattr("advsieve.loops.shards._SHARD_PIXELS", 28 * 28 * 10)
+    arguments = "dataset=mnist5k", "limit=25", "detector=margin"
+    whole = evaluate(tmp_path, *arguments)
+    monkeypatch.setattr("advsieve.stages.score._SHARDS_AT_ONCE", 2)
+    metrics, rows = evaluate(tmp_path, *arguments)
+    assert rows == whole[1] and metrics["attacks"] == whole[0]["attacks"]

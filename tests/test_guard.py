@@ -12,6 +12,7 @@ from advsieve import Guard, InputError, ShuffleDetect
 from advsieve.attacks.base import run_attack
 from advsieve.attacks.budget import Budget
 from advsieve.attacks.pgd import Pgd
+from advsieve.bundle import FORMAT_VERSION
 from advsieve.store import Store, fingerprint
 
 
@@ -79,9 +80,10 @@ def test_saving_and_loading(digit_guard, digits, attacked, tmp_path):
     assert same(Guard.load(tmp_path)(images), digit_guard(images))
 
 
-def test_a_guard_of_format_1_still_opens(digits):
-    guard = Guard.load(Path(__file__).parent / "guards" / "format-1")
-    wanted = json.loads((Path(__file__).parent / "guards" / "format-1.json").read_text())
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_guard_of_each_format_still_opens(digits, version):
+    guard = Guard.load(Path(__file__).parent / "guards" / f"format-{version}")
+    wanted = json.loads((Path(__file__).parent / "guards" / f"format-{version}.json").read_text())
     verdict = guard(
         torch.cat([digits[0][:6], (digits[0][:6] + torch.arange(784).view(28, 28) % 3 * 0.15).clamp(0, 1)])
     )

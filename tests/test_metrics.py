@@ -27,7 +27,9 @@ def test_only_successful_attacks_count_towards_detection():
             torch.tensor([int(c) for c in row]) for row in (bare, label, flagged, succeeded)
         )
         zero = torch.zeros_like(bare)
-        return Outcomes(zero, zero - 1, bare, label, zero, flagged.float(), flagged.bool(), succeeded.bool())
+        return Outcomes(
+            zero, zero - 1, bare, label, zero, flagged.float(), flagged.bool(), succeeded.bool(), zero.bool()
+        )
 
     clean = outcomes("00000000001", "00000000001", "00000000010", "00000000000")
     half = outcomes("11111000001", "01011000001", "11100100000", "11111000000")

@@ -4,6 +4,9 @@ import torch
 
 from advsieve import InputError, ShuffleDetect
 from advsieve.ops.shuffle import draw_permutations, shuffle_patches
+from advsieve.ops.stopping import replay
+from advsieve.ops.table_a3 import table_a3
+from advsieve.report.votes import confusion, psi, s_min, t_optimal
 
 
 class BrightestQuarter(torch.nn.Module):
@@ -90,3 +93,51 @@ def test_the_stand_in_follows_the_score(digit_net, digits):
 def test_too_many_shuffles_for_the_grid():
     with pytest.raises(InputError, match="from 1 to 23"):
         ShuffleDetect(BrightestQuarter(), grid=2)
+
+
+def test_turned_patches_take_all_eight_symmetries():
+    image = torch.arange(16.0).view(1, 1, 4, 4)
+    corners = [shuffle_patches(image, torch.tensor([[4 * turn, 1, 2, 3]]))[0, 0] for turn in range(8)]
+    patch = image[0, 0, :2, :2].numpy()
+    wanted = {np.rot90(each, turns).tobytes() for each in (patch, patch.T) for turns in range(4)}
+    assert {each[:2, :2].numpy().tobytes() for each in corners} == wanted
+    assert all(torch.equal(each[2:], image[0, 0, 2:]) for each in corners)
+    assert len(draw_permutations(np.random.default_rng(0), 2, 100, turn=True).unique(dim=0)) == 100
+
+
+def test_table_a3():
+    table = table_a3()
+    assert len(table.unique(dim=0)) == 100 and (table.sort().values == torch.arange(16)).all()
+    # Its first cycle is (1, 13, 4, 6): patch 1 moves to place 13, and so on.
+    assert table[0, [12, 3, 5, 0]].tolist() == [0, 12, 3, 5]
+
+
+@pytest.mark.parametrize("error_rate", [0, 0.01, 0.03])
+def test_the_statistical_stop_keeps_its_error_rate(error_rate):
+    votes = torch.rand(20_000, 100) < torch.rand(20_000, 1)
+    cast, ayes = replay(votes, 51, error_rate)
+    assert ((ayes / cast > 0.505) != (votes.sum(1) >= 51)).float().mean() <= error_rate
+    assert cast.float().mean() < {0: 80, 0.01: 30, 0.03: 20}[error_rate]
+
+
+def test_the_sequential_detector_casts_the_votes_that_the_rule_asks_for(digit_net, digits):
+    images, calls = digits[0][:20], []
+    labels = ShuffleDetect(digit_net, seed=1).shuffled_labels(images)
+    cast, ayes = replay(labels[:, 1:] != labels[:, :1], 51, 0.03)
+    with digit_net.register_forward_hook(lambda _, inputs, __: calls.append(len(inputs[0]))):
+        scores = ShuffleDetect(digit_net, seed=1, error_rate=0.03).score(images)
+    assert torch.allclose(scores, ayes / cast) and sum(calls) == 20 + cast.sum() < 20 * 101 / 5
+
+
+def test_the_papers_measures():
+    def votes(*rows):
+        return torch.tensor([[letter == "y" for letter in row] for row in rows])
+
+    clean, attacked = votes("nnnn", "yyyn", "nnny"), votes("yyyy", "nnyy", "nnnn")
+    found = confusion(clean, attacked, 0.51)
+    assert found == (2, 1, 1) and (found.precision, found.recall, found.f1) == pytest.approx([2 / 3] * 3)
+    assert psi(attacked)[[1, 3, 3], [0, 1, 3]].tolist() == pytest.approx([1 / 3, 2 / 3, 1 / 3])
+    assert s_min(attacked) == 2
+    assert (
+        t_optimal(clean, attacked, 0.51) == 3 and t_optimal(votes("nnnnnnnn"), votes("nnnnyyyy"), 0.51) == 7
+    )

@@ -6,3 +6,4 @@ defence: 36
 calibration: 60
 limit: 8
 pretrained: timm/resnet50.tv_in1k
+size: null  # null is the classifier's own

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from advsieve.api import Guard, audit
     from advsieve.bm3d.denoise import denoise
     from advsieve.bm3d.search import search_lambda
-    from advsieve.detectors import Detector, NssDetector, ShuffleDetect
+    from advsieve.detectors import Detector, FusedDetector, NssDetector, ShuffleDetect
     from advsieve.errors import InputError
     from advsieve.guard import Verdict
     from advsieve.images import read_image
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Detector",
+    "FusedDetector",
     "Guard",
     "InputError",
     "NssDetector",
@@ -30,6 +31,7 @@ __all__ = [
 # Each name is imported when it is first used, so `import advsieve` loads nothing heavy.
 _HOMES = {
     "Detector": "detectors",
+    "FusedDetector": "detectors",
     "Guard": "api",
     "InputError": "errors",
     "NssDetector": "detectors",

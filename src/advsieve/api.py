@@ -116,7 +116,7 @@ def audit(
         judged, worst = judge_adaptive(
             Runtime.beside(target, seed, progress), "the audit", attack, target, clean, labels
         )
-    outcomes, review = judged.outcomes, judged.review or {}
+    outcomes, review = judged.outcomes, judged.review.plain() if judged.review else {}
     return AuditResult(
         worst.to(images.device) / 255,
         Verdict(*(column.to(images.device) for column in (outcomes.label, outcomes.score, outcomes.flagged))),

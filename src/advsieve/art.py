@@ -15,11 +15,11 @@ from art.defences.preprocessor.preprocessor import PreprocessorPyTorch
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor, nn
 
-from advsieve.adaptive.bpda import with_identity_gradient
 from advsieve.attacks.budget import Budget
 from advsieve.classify import device_of, evaluating, logits_of
 from advsieve.errors import InputError
 from advsieve.guard import Guard
+from advsieve.ops.bpda import with_identity_gradient
 
 _NORMS = {"linf": np.inf, "l2": 2, "l1": 1}
 

@@ -57,11 +57,12 @@ def save(guard: Guard, folder: str | Path) -> None:
         "about": guard.about,
     }
     text = json.dumps(manifest, indent=2) + "\n"
+    # Only the replaced guard's weights are removed: any others may belong to a run that is saving now.
+    before = (folder / MANIFEST).read_text("utf-8", "replace") if (folder / MANIFEST).is_file() else ""
     write_atomically(folder / _weights_name(weights), weights)
     write_atomically(folder / MANIFEST, text)
-    for path in folder.iterdir():
-        if _WEIGHTS_NAME.fullmatch(path.name) and path.name != manifest["weights"]:
-            path.unlink()
+    for name in set(_WEIGHTS_NAME.findall(before)) - {manifest["weights"]}:
+        (folder / name).unlink(missing_ok=True)
 
 
 def check_savable(detector: nn.Module) -> None:

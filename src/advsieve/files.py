@@ -1,18 +1,35 @@
-"""Writing files so that a reader sees the old one or the whole new one."""
+"""Where things are kept, and writing files so that a reader sees the old one or the whole new one."""
 
 import os
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, Any
 
 
-def write_atomically(path: Path, content: bytes | str) -> None:
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "advsieve"
+
+
+@contextmanager
+def replacing(path: Path, binary: bool = False) -> Iterator[IO[Any]]:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    # File names can hold bytes that are not UTF-8.
+    text: dict[str, Any] = (
+        {} if binary else {"encoding": "utf-8", "errors": "backslashreplace", "newline": ""}
+    )
     try:
-        with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+        with partial.open("wb" if binary else "w", **text) as file:
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    with replacing(path, isinstance(content, bytes)) as file:
+        file.write(content)

@@ -1,7 +1,8 @@
 """What counts as a batch of images, and how a picture file becomes one."""
 
+from io import BytesIO
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -75,6 +76,13 @@ def read_image(path: str | Path | IO[bytes], name: str | None = None) -> Tensor:
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"Cannot read the image {name or path}: {error}. Replace or remove it.") from error
     return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1).contiguous()
+
+
+def encode_image(image: Tensor, kind: str, **options: Any) -> bytes:
+    """A C×H×W image as the content of an 8-bit picture file, such as a "PNG"."""
+    pixels = to_uint8(image).cpu().permute(1, 2, 0).squeeze(2).numpy()
+    Image.fromarray(pixels).save(content := BytesIO(), kind, **options)
+    return content.getvalue()
 
 
 def _pixels(picture: Image.Image) -> np.ndarray:

@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import json
-import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,10 +19,6 @@ REVISION = 1
 _LIBRARIES = ("advsieve", "torch", "torchvision", "timm")
 
 Tensors = dict[str, Tensor]
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "advsieve"
 
 
 def packed(tensors: Mapping[str, Tensor]) -> Tensors:
@@ -79,6 +74,10 @@ class Store:
             return None
         checksum = tensors.pop("checksum", torch.empty(0))
         return tensors if checksum.tolist() == list(fingerprint(tensors).encode()) else None
+
+    def remove(self, stage: str, key: str) -> None:
+        if self.folder is not None:
+            (self.folder / stage / f"{key}.safetensors").unlink(missing_ok=True)
 
     def put(self, stage: str, key: str, tensors: Tensors) -> None:
         if self.folder is not None:

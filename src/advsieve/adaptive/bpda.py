@@ -1,4 +1,4 @@
-"""Ways round the steps of a network that hide its gradient. BPDA treats such a step as the identity."""
+"""Ways round the steps of a network that hide its gradient."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,10 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from advsieve.classify import logits_of
-
-
-def with_identity_gradient(processed: Tensor, images: Tensor) -> Tensor:
-    return processed.detach() + (images - images.detach()).reshape(processed.shape)
+from advsieve.ops.bpda import with_identity_gradient
 
 
 def logits_past_preprocessing(classifier: nn.Module, images: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from advsieve.adaptive.ledger import UNDETECTED
-from advsieve.adaptive.plan import WHITE_BOX, Findings
+from advsieve.adaptive.plan import WHITE_BOX
 from advsieve.adaptive.study import Study
 from advsieve.adaptive.traits import Traits
 
@@ -18,6 +18,16 @@ class Check(NamedTuple):
     passed: bool | None  # None where it could not be run
     detail: str
     next_step: str  # for when it fails
+
+
+class Evidence(NamedTuple):
+    """For each image, the audit's findings less the image itself."""
+
+    harm: Tensor
+    found_by: Tensor
+    unconverged: Tensor
+    undetected: Tensor  # the final, fresh verdict
+    agreement: Tensor  # the stand-in gave it too
 
 
 def _few(count: float, n: int, share: float = 0.02) -> bool:
@@ -81,24 +91,24 @@ def guard_checks(traits: Traits) -> Iterator[Check]:
         )
 
 
-def attack_checks(findings: Findings, undetected: Tensor, agreement: Tensor) -> Iterator[Check]:
-    """`undetected` is the final, fresh verdict, and `agreement` says where the stand-in gave it too."""
+def attack_checks(evidence: Evidence) -> Iterator[Check]:
+    harm, found_by, unconverged, undetected, agreement = evidence
     n = len(undetected)
-    late = int((findings.found_by > len(WHITE_BOX)).sum())
+    late = int((found_by > len(WHITE_BOX)).sum())
     yield Check(
         "white box beats black box",
         _few(late, n),
         f"Square, transfer or noise did more harm than the gradient attacks on {late} of {n} images.",
         "Gradients are masked. Raise queries, and look for steps that flatten or hide them.",
     )
-    unfinished = int((findings.unconverged & (findings.harm < UNDETECTED)).sum())
+    unfinished = int((unconverged & (harm < UNDETECTED)).sum())
     yield Check(
         "convergence",
         _few(unfinished, n),
         f"The loss was still closing in at the last step on {unfinished} of {n} images.",
         "Raise steps.",
     )
-    lost = int(((findings.harm >= UNDETECTED) & ~undetected).sum())
+    lost = int(((harm >= UNDETECTED) & ~undetected).sum())
     yield Check(
         "no success lost",
         _few(lost, n),

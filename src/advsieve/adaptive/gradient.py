@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from advsieve.adaptive.blackbox import random_corners
 from advsieve.adaptive.ledger import Ledger
 from advsieve.adaptive.standin import Route, StandIn, label_margin, unit
 from advsieve.attacks.pgd import gradient_of, log_odds_against
@@ -26,6 +27,8 @@ class Climb:
     - `features` copies the logits and detector features of a clean image of another class.
 
     `rival` aims at the n-th likeliest wrong class. Unsigned steps leave less noise for a detector to see.
+    `restart` starts from random noise and steers by the gradient's signs alone, which no squashing of the
+    pixels can hide.
     """
 
     rule: Literal["label", "joint", "selective", "orthogonal", "features"]
@@ -34,6 +37,7 @@ class Climb:
     signed: bool = True
     route: Route = "slip"
     rival: int | None = None
+    restart: bool = False
 
     def __call__(self, ledger: Ledger, stand_in: StandIn) -> None:
         for rows in ledger.open_batches(self.route):
@@ -43,6 +47,8 @@ class Climb:
         budget, clean = ledger.budget, ledger.clean[rows]
         aims = self._aims(ledger, stand_in, rows)
         current, best, velocity = clean.clone(), clean.clone(), torch.zeros_like(clean)
+        if self.restart:
+            current = random_corners(budget, clean, stand_in.generator)
         merit, earlier_merit = clean.new_full((2, len(rows)), -torch.inf)
         weight, next_offer = torch.ones_like(merit), torch.zeros_like(rows)
         live = torch.arange(len(rows), device=rows.device)
@@ -69,7 +75,9 @@ class Climb:
             weight[live] *= _REWEIGHT ** ((fooling > 0).float() - (passing >= 0).float())
             direction = self._direction(fooling, to_fool, passing, to_pass, weight[live])
             keep = 0 if self.rule in ("selective", "orthogonal") else _MOMENTUM
-            velocity[live] = keep * velocity[live] + unit(direction)
+            velocity[live] = keep * velocity[live] + unit(
+                budget.steepest(direction) if self.restart else direction
+            )
             heading = (
                 unit(velocity[live])
                 if budget.norm == "linf" and not self.signed

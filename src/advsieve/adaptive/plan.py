@@ -16,7 +16,7 @@ from advsieve.attacks.budget import Budget
 from advsieve.errors import InputError
 from advsieve.guard import Guard
 
-WHITE_BOX = ("joint", "pgd", "bpda", "selective", "orthogonal", "features", "rivals", "exact")
+WHITE_BOX = ("joint", "pgd", "bpda", "selective", "orthogonal", "features", "rivals", "restarts", "exact")
 BLACK_BOX = ("grey", "noise", "transfer", "square")
 ATTACKS = WHITE_BOX + BLACK_BOX
 QUICK = WHITE_BOX[:3]
@@ -52,6 +52,10 @@ class Adaptive:
 
     budget: Budget
     effort: Effort
+
+    def __post_init__(self) -> None:
+        if self.budget.norm == "l1":
+            raise InputError("The audit has no L1 attacks. Choose from: linf, l2.")
 
 
 def attackers_seed(seed: int) -> int:
@@ -98,10 +102,7 @@ def _moves(name: str, traits: Traits, effort: Effort, substitute: nn.Module | No
     rival_step, rival_signed = (0.3, False) if gated else (2.0, True)
     # Small steps leave little noise for a detector to see, but make no headway against a random one.
     careful = 0.5 if traits.score_noise else 0.15
-    rivals: list[Move] = [
-        Climb("joint", steps, rival_step, rival_signed, rival=rank)
-        for rank in range(1, min(effort.rivals, traits.classes - 1) + 1)
-    ]
+    ranks = range(1, min(effort.rivals, traits.classes - 1) + 1)
     moves: dict[str, list[tuple[bool, Move]]] = {
         "joint": [(gated, Climb("joint", steps, careful, signed=False))],
         "pgd": [(True, Climb("label", steps, 1.0))],
@@ -109,7 +110,8 @@ def _moves(name: str, traits: Traits, effort: Effort, substitute: nn.Module | No
         "selective": [(gated, Climb("selective", steps, careful))],
         "orthogonal": [(gated, Climb("orthogonal", steps, careful))],
         "features": [(gated, Climb("features", steps, 0.2, signed=False))],
-        "rivals": [(True, move) for move in rivals],
+        "rivals": [(True, Climb("joint", steps, rival_step, rival_signed, rival=rank)) for rank in ranks],
+        "restarts": [(True, Climb("label", -(-steps // 2), 1.0, rival=rank, restart=True)) for rank in ranks],
         "exact": [(bool(traits.purifier_gradient), Climb("joint", steps, 0.5, route="exact"))],
         "grey": [(True, blackbox.grey)],
         "noise": [(True, blackbox.noise)],

@@ -1,19 +1,45 @@
-"""The checks, curves and controls that go with an audit's figures, as plain values."""
+"""The checks, curves and controls that go with an audit's figures."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from advsieve.adaptive.checks import attack_checks, guard_checks, study_checks
+from advsieve.adaptive.checks import Evidence, attack_checks, guard_checks, study_checks
 from advsieve.adaptive.plan import ATTACKS, Adaptive, Findings, attackers_seed
 from advsieve.adaptive.standin import StandIn, label_margin
-from advsieve.adaptive.study import study
+from advsieve.adaptive.study import Study, study
 from advsieve.adaptive.traits import Traits
 from advsieve.classify import in_batches
 from advsieve.guard import Guard
 
 _STUDY_PIXELS = 2**16
+
+
+class Review(NamedTuple):
+    traits: Traits
+    evidence: Evidence
+    study: Study | None
+
+    @staticmethod
+    def joined(parts: list["Review"]) -> "Review":
+        evidence = Evidence(*map(torch.cat, zip(*(part.evidence for part in parts), strict=True)))
+        return parts[0]._replace(evidence=evidence)
+
+    def plain(self) -> dict[str, Any]:
+        checks = [*guard_checks(self.traits), *attack_checks(self.evidence)]
+        counts = self.evidence.found_by[self.evidence.harm > 0].bincount(minlength=len(ATTACKS) + 1).tolist()
+        result: dict[str, Any] = {
+            "found_by": {name: n for name, n in zip(("no attack needed", *ATTACKS), counts, strict=True) if n}
+        }
+        if self.study:
+            checks += study_checks(self.study)
+            curves = {"eps": self.study.by_eps, "steps": self.study.by_steps}
+            result["curves"] = {
+                axis: [point._asdict() for point in points] for axis, points in curves.items()
+            }
+            result["controls"] = {name: each._asdict() for name, each in self.study.controls.items()}
+        return result | {"checks": [check._asdict() for check in checks]}
 
 
 @torch.no_grad()
@@ -26,25 +52,18 @@ def review(
     undetected: Tensor,
     attack: Adaptive,
     seed: int,
-) -> dict[str, Any]:
+) -> Review:
     """`undetected` is the real guard's final verdict on the findings."""
     budget, effort = attack.budget, attack.effort
     worst, stand_in = findings.images / 255, StandIn(guard, traits, attackers_seed(seed))
     fooled = label_margin(in_batches(lambda batch: stand_in.logits(batch, "slip"), worst), labels) > 0
     passed = in_batches(stand_in.scores, worst) <= guard.threshold
-    checks = [*guard_checks(traits), *attack_checks(findings, undetected, (fooled & passed) == undetected)]
-    counts = findings.found_by[findings.harm > 0].bincount(minlength=len(ATTACKS) + 1).tolist()
-    result: dict[str, Any] = {
-        "found_by": {name: n for name, n in zip(("no attack needed", *ATTACKS), counts, strict=True) if n}
-    }
-
-    few = (
-        max(4, _STUDY_PIXELS // (images.shape[2] * images.shape[3])) if effort.study is None else effort.study
+    pixels = images.shape[2] * images.shape[3]
+    few = max(4, _STUDY_PIXELS // pixels) if effort.study is None else effort.study
+    studied = (
+        study(guard, traits, images[:few], labels[:few], worst[:few], budget, effort, seed) if few else None
     )
-    if few:
-        studied = study(guard, traits, images[:few], labels[:few], worst[:few], budget, effort, seed)
-        checks += study_checks(studied)
-        curves = {"eps": studied.by_eps, "steps": studied.by_steps}
-        result["curves"] = {axis: [point._asdict() for point in points] for axis, points in curves.items()}
-        result["controls"] = {name: each._asdict() for name, each in studied.controls.items()}
-    return result | {"checks": [check._asdict() for check in checks]}
+    evidence = Evidence(
+        *(each.cpu() for each in (*findings[1:], undetected, (fooled & passed) == undetected))
+    )
+    return Review(traits, evidence, studied)

@@ -6,11 +6,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from advsieve.adaptive.bpda import with_identity_gradient
 from advsieve.adaptive.traits import Traits, surrogate_of
 from advsieve.attacks.pgd import gradient_of, margin_against
 from advsieve.detectors import Detector
 from advsieve.guard import Guard
+from advsieve.ops.bpda import with_identity_gradient
 
 # "slip" goes past the detector to the classifier. The others are flagged on purpose, and go through
 # the purifier by its true gradient or as if it were the identity.

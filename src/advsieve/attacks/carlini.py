@@ -47,14 +47,16 @@ class CarliniWagner:
         size = partial(torch.linalg.vector_norm, dim=(1, 2, 3), keepdim=True)
         current, best, velocity = images.clone(), images.clone(), torch.zeros_like(images)
         nearest = torch.full_like(size(images), torch.inf)
-        weight = torch.ones_like(nearest)
+        weight, least = torch.ones_like(nearest), nearest.clone()
         for step in range(self.steps):
             point = self.budget.as_stored(current)
             margin, gradient = (each[:, 0] for each in gradients_of(margins, point))
             lacking = (self.confidence - margin)[:, None, None, None]
             length = self.budget.length(point - images)
             closer = (lacking < 0) & (length < nearest)
-            best, nearest = torch.where(closer, point, best), torch.where(closer, length, nearest)
+            # Until one reaches the confidence, the best is the one that comes closest.
+            best = torch.where(closer | (nearest.isinf() & (lacking < least)), point, best)
+            nearest, least = torch.where(closer, length, nearest), torch.minimum(least, lacking)
 
             change = current - images
             if self.budget.norm == "linf":
@@ -72,4 +74,4 @@ class CarliniWagner:
             current = (current + pace * velocity).clamp(0, 1)
             if self.budget.norm == "linf":
                 current = images + self.budget.project(current - images)
-        return torch.where(nearest.isinf(), current, best)
+        return best

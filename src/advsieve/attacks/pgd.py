@@ -59,7 +59,7 @@ def gradients_of(function: Callable[[Tensor], Tensor], images: Tensor) -> tuple[
 
 @dataclass(frozen=True)
 class Pgd:
-    """`steps` steps whose lengths add up to `travel` times the budget.
+    """`steps` steps whose lengths add up to `travel` times the budget, or of length `stride` each.
 
     `half` takes the gradients in bfloat16, which serves for making training data.
     """
@@ -70,9 +70,10 @@ class Pgd:
     random_start: bool = True
     targeted: bool = False
     half: bool = False
+    stride: float | None = None
 
     def __post_init__(self) -> None:
-        if self.steps < 1 or self.travel <= 0:
+        if self.steps < 1 or min(self.travel, self.stride or 1) <= 0:
             raise InputError(f"An attack needs steps ≥ 1 and travel > 0, not {self.steps} and {self.travel}.")
 
     def __call__(
@@ -90,6 +91,7 @@ class Pgd:
             return (-against if self.targeted else against)[:, None]
 
         current, step = (images + start).clamp(0, 1), self.budget.radius * self.travel / self.steps
+        step = self.stride or step
         for _ in range(self.steps):
             gradient = gradients_of(loss, current)[1][:, 0]
             current = self.budget.moved(images, current, step * self.budget.steepest(gradient))

@@ -6,18 +6,19 @@ from typing import Any
 from advsieve import bundle
 from advsieve.calibration import check_calibration_size
 from advsieve.cli.inputs import labels_of, named_classifier, open_data
-from advsieve.cli.session import announce, latest_guard, tracked
+from advsieve.cli.session import announce, latest_guard, tracked, typed_command
 from advsieve.cli.settings import DetectorSettings, EvaluateSettings
+from advsieve.cli.studies import run_leaderboard, run_shuffle_paper
 from advsieve.data.source import UNLABELLED, ImageSet
 from advsieve.data.splits import Splits
 from advsieve.errors import InputError
 from advsieve.guard import Guard
 from advsieve.loops.runtime import is_main_process
 from advsieve.report.evaluation import Evaluation
-from advsieve.report.publish import publish
+from advsieve.report.publish import publish_evaluation
 from advsieve.stages.detector import calibrate, detector_name, false_alarm_for, fit_detector, make_detector
 from advsieve.stages.given import own_classifier
-from advsieve.stages.score import judge_guard
+from advsieve.stages.score import chunk_size, judge_guard
 
 
 def run(values: dict[str, Any], folder: Path) -> None:
@@ -25,17 +26,23 @@ def run(values: dict[str, Any], folder: Path) -> None:
     dataset = settings.dataset
     if {"clean", "worst_case"} & set(settings.suite.attacks):
         raise InputError("An attack cannot be called clean or worst_case. Give it another name.")
-    attacks = settings.attacks()
+    attacks = settings.attacks(settings.suite)
+    if settings.shuffle_paper:
+        return run_shuffle_paper(settings, settings.shuffle_paper, folder)
     guard, to_fit, to_calibrate = _choose_guard(settings)
+    if settings.leaderboard:
+        return run_leaderboard(
+            settings, settings.leaderboard, guard.classifier, _open_splits(settings, guard, True), folder
+        )
     false_alarm = guard.about.get("false_alarm")
     splits = _open_splits(settings, guard, held_out=to_fit or (to_calibrate and false_alarm is not None))
     if to_calibrate and false_alarm is not None:
         check_calibration_size(len(splits.calibration), false_alarm)
-    test = splits.test.load(settings.limit)
-    if not test.names:
+    if not (names := splits.test.names[: settings.limit]):
         raise InputError("The guard was fitted on all of these pictures. Give data_dir a folder of others.")
-    guard.check_shape(test.images)
-    announce(f"Judging {len(test.names):,} of {len(splits.test):,} test images of {dataset.name}.")
+    sample = splits.test.load(1)
+    guard.check_shape(sample.images)
+    announce(f"Judging {len(names):,} of {len(splits.test):,} test images of {dataset.name}.")
 
     with tracked("evaluate", settings, folder) as (runtime, tracker):
         guard.detector.reseed(settings.seed)
@@ -44,9 +51,11 @@ def run(values: dict[str, Any], folder: Path) -> None:
             pairs = defence.images, labels_of(runtime, guard.classifier, defence)
             fit_detector(runtime, guard.detector, guard.classifier, settings.build(settings.attack), pairs)
         if to_calibrate:
-            clean = test.images[:0] if false_alarm is None else splits.calibration.load().images
+            clean = sample.images[:0] if false_alarm is None else splits.calibration.load().images
             guard.threshold = calibrate(runtime, guard.detector, clean, false_alarm)
-        judged = judge_guard(runtime, guard, attacks, test.images, labels_of(runtime, guard.classifier, test))
+        chunks = splits.test.chunks(chunk_size(*sample.images.shape[2:]), settings.limit)
+        labelled = ((each.images, labels_of(runtime, guard.classifier, each)) for each in chunks)
+        judged = judge_guard(runtime, guard, attacks, labelled)
         if not is_main_process():
             return
 
@@ -72,9 +81,10 @@ def run(values: dict[str, Any], folder: Path) -> None:
         }
         outcomes = {name: each.outcomes for name, each in judged.items()}
         examples = {name: (each.examples, each.purified) for name, each in judged.items()}
-        notes = _notes(settings, guard, test, to_calibrate)
-        reviews = {name: each.review for name, each in judged.items() if each.review}
-        publish(Evaluation(setup, described, test.names, outcomes, examples, reviews, notes), folder, tracker)
+        notes = _notes(settings, guard, sample, to_calibrate)
+        reviews = {name: each.review.plain() for name, each in judged.items() if each.review}
+        evaluation = Evaluation(setup, described, names, outcomes, examples, reviews, notes)
+        publish_evaluation(evaluation, typed_command(), folder, tracker)
 
 
 def _choose_guard(settings: EvaluateSettings) -> tuple[Guard, bool, bool]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from importlib import import_module
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -15,23 +15,29 @@ from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from advsieve.cli.main import stop
 from advsieve.errors import InputError
 
 _CONFIG = "advsieve.conf"
+# Either command runs these. The NSS paper's has networks to train, and the others do not.
+_STUDIES = {"nss_paper": "train", "shuffle_paper": "evaluate", "leaderboard": "evaluate"}
 _PATH_KEYS = ("data_dir", "output_dir", "guard", "classifier.weights")
 
 
-def stop(error: Exception) -> NoReturn:
-    mend = ". Check the path, its permissions and the free space." if isinstance(error, OSError) else ""
-    print(f"error: {error}{mend}", file=sys.stderr)
-    sys.exit(2)
-
-
 def run_with_hydra(command: str, arguments: list[str]) -> None:
+    command = next(
+        (
+            owner
+            for name, owner in _STUDIES.items()
+            if any(each.startswith(f"experiment={name}") for each in arguments)
+        ),
+        command,
+    )
     sweeping = bool({"-m", "--multirun"} & set(arguments))
     arguments = [_quoted_if_path(argument, sweeping) for argument in arguments]
+    if command == "evaluate" and not sweeping:
+        arguments = _dataset_of_guard(arguments) + arguments
     if not any(argument.startswith("-") for argument in arguments):
-        arguments += _dataset_of_guard(arguments) if command == "evaluate" else []
         _check(command, arguments)
     typed = sys.argv
 
@@ -44,6 +50,11 @@ def run_with_hydra(command: str, arguments: list[str]) -> None:
             import_module(f"advsieve.cli.{command}").run(values, Path(HydraConfig.get().runtime.output_dir))
         except (InputError, OSError) as error:
             stop(error)
+        except RuntimeError as error:
+            # gloo reports a dead peer as a plain RuntimeError.
+            if not re.search("Connection (closed|reset) by peer|Broken pipe", str(error)):
+                raise
+            stop(InputError("Another process of this job died. The same command carries on from here."))
 
     sys.argv = [typed[0], *arguments]
     try:
@@ -102,7 +113,10 @@ def _check(command: str, arguments: list[str]) -> DictConfig:
             raise InputError(f"Cannot read {error.override!r}. {mend}") from error
         except (HydraException, OmegaConfBaseException) as error:
             cause = str(error).splitlines()[0]
-        chosen = hydra.compose(command, ["".join(pair) for pair in pairs if pair[0] in groups])
+        try:
+            chosen = hydra.compose(command, ["".join(pair) for pair in pairs if pair[0] in groups])
+        except HydraException as error:
+            raise InputError(f"These choices do not go together in {command}: {cause}") from error
     known = [*_keys(OmegaConf.to_container(chosen)), *groups]
     for key, _, _ in pairs:
         if key not in known and not key.startswith(("+", "~", "hydra")):

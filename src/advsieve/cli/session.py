@@ -1,19 +1,24 @@
 """What both commands set up: the runtime, the logs, and the record of the latest guard."""
 
 import os
+import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from hydra.core.hydra_config import HydraConfig
+
 from advsieve.bundle import MANIFEST
 from advsieve.cli.settings import Settings
 from advsieve.errors import InputError
-from advsieve.files import write_atomically
+from advsieve.files import cache_folder, write_atomically
 from advsieve.loops.runtime import Runtime, is_main_process
 from advsieve.report.tracker import Tracker
 from advsieve.report.wandb_run import WandbRun
-from advsieve.store import Store, cache_folder, fingerprint
+from advsieve.store import Store, fingerprint
+
+_PLAIN_PATH = re.compile(r"='([\w/.-]+)'$")
 
 
 @contextmanager
@@ -29,6 +34,15 @@ def tracked(job: str, settings: Settings, folder: Path) -> Iterator[tuple[Runtim
             Runtime(**settings.trainer.model_dump(), seed=settings.seed, store=store, log=tracker.metrics),
             tracker,
         )
+
+
+def typed_command() -> str:
+    """The command that reruns this job, less where its results go."""
+    hydra = HydraConfig.get()
+    kept = (each for each in hydra.overrides.task if not each.startswith("output_dir="))
+    return shlex.join(
+        ["advsieve", hydra.job.config_name or "", *(_PLAIN_PATH.sub(r"=\1", each) for each in kept)]
+    )
 
 
 def announce(message: str) -> None:

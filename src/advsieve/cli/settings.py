@@ -27,6 +27,9 @@ from advsieve.loops.training import Recipe
 from advsieve.stages.labels import PurifierPlan
 from advsieve.stages.recovery import RecoveryPlan
 from advsieve.stages.regressor import RegressorPlan
+from advsieve.studies.leaderboard import LeaderboardPlan
+from advsieve.studies.nss_paper import NssPlan
+from advsieve.studies.shuffle_paper import ShufflePlan
 
 AttackName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z]\w*$")]
 
@@ -74,6 +77,13 @@ class LoggerSettings(Section):
     entity: str | None = None
 
 
+class SuiteSettings(Section):
+    # Values that the attacks share by interpolation.
+    steps: PositiveInt | None = None
+    cw_steps: PositiveInt | None = None
+    attacks: dict[AttackName, Annotated[AttackSettings | AuditSettings, Field(discriminator="knows")]]
+
+
 class Settings(Section):
     dataset: DatasetSettings
     attack: AttackSettings
@@ -104,6 +114,14 @@ class Settings(Section):
 
     def build(self, attack: AttackSettings) -> Attack:
         return attack.build(None if attack.norm == "l1" else self.budget(attack.norm))
+
+    def attacks(self, suite: SuiteSettings) -> dict[str, Attack | Adaptive]:
+        return {
+            name: self.build(each)
+            if isinstance(each, AttackSettings)
+            else Adaptive(self.budget(each.norm), each.effort)
+            for name, each in suite.attacks.items()
+        }
 
     @classmethod
     def parse(cls, values: dict[str, Any]) -> Self:
@@ -150,6 +168,8 @@ class TrainSettings(Settings):
     purifier: PurifierPlan | None = None
     regressor: RegressorPlan
     recovery: RecoveryPlan | None = None
+    nss_paper: NssPlan | None = None
+    suite: SuiteSettings = SuiteSettings(attacks={})
 
 
 class GivenTrainSettings(Settings):
@@ -160,24 +180,11 @@ class GivenTrainSettings(Settings):
     purifier: PurifierPlan | None = None
 
 
-class SuiteSettings(Section):
-    # Values that the attacks share by interpolation.
-    steps: PositiveInt | None = None
-    cw_steps: PositiveInt | None = None
-    attacks: dict[AttackName, Annotated[AttackSettings | AuditSettings, Field(discriminator="knows")]]
-
-
 class EvaluateSettings(Settings):
     classifier: GivenClassifier
     detector: DetectorSettings | None = None
     suite: SuiteSettings
     guard: UserPath | None
     limit: PositiveInt | None
-
-    def attacks(self) -> dict[str, Attack | Adaptive]:
-        return {
-            name: self.build(each)
-            if isinstance(each, AttackSettings)
-            else Adaptive(self.budget(each.norm), each.effort)
-            for name, each in self.suite.attacks.items()
-        }
+    shuffle_paper: ShufflePlan | None = None
+    leaderboard: LeaderboardPlan | None = None

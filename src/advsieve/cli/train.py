@@ -12,12 +12,14 @@ from advsieve.calibration import check_calibration_size
 from advsieve.cli.inputs import labels_of, named_classifier, open_data
 from advsieve.cli.session import announce, remember_guard, tracked
 from advsieve.cli.settings import ClassifierSettings, GivenClassifier, GivenTrainSettings, TrainSettings
+from advsieve.cli.studies import run_nss_paper
 from advsieve.data.source import UNLABELLED, ImageSet
 from advsieve.errors import InputError
 from advsieve.files import write_atomically
 from advsieve.guard import Guard
 from advsieve.loops.runtime import Runtime, is_main_process
 from advsieve.metrics import Estimate, rate
+from advsieve.report.figures import scatter
 from advsieve.report.tables import cell, lambda_tables, print_tables
 from advsieve.report.tracker import Tracker
 from advsieve.stages.attack import classify_set
@@ -72,13 +74,16 @@ def run(values: dict[str, Any], folder: Path) -> None:
             "seed": settings.seed,
             "accuracy": accuracy._asdict(),
         }
+        sample = guard.about.pop("lambda_sample", None)
         if is_main_process():
             write_atomically(folder / "training.json", json.dumps(guard.about, indent=2) + "\n")
             guard.about |= recorded
             bundle.save(guard, folder / "guard")
             remember_guard(dataset.name, folder / "guard")
-            _report(guard, tracker)
+            _report(guard, tracker, sample)
             _say_what_next(settings, folder / "guard")
+        if isinstance(settings, TrainSettings) and settings.nss_paper:
+            run_nss_paper(settings, settings.nss_paper, guard, splits, runtime, tracker, folder)
 
 
 def _untrained(settings: TrainSettings | GivenTrainSettings, images: Tensor) -> nn.Module:
@@ -114,18 +119,21 @@ def _repair(
     return RepairPlan(settings.purifier, settings.regressor, settings.recovery)
 
 
-def _report(guard: Guard, tracker: Tracker) -> None:
+def _report(guard: Guard, tracker: Tracker, sample: list[list[float]] | None) -> None:
     tracker.metrics(
         {"guard/accuracy": guard.about["accuracy"]["value"] or 0.0, "guard/threshold": guard.threshold}
     )
     tracker.tables(tables := lambda_tables(guard.about))
     print_tables(tables)
+    if sample:
+        tracker.pictures("plots", {"lambda": scatter(sample, "searched λ", "predicted λ")})
 
 
 def _say_what_next(settings: TrainSettings | GivenTrainSettings, guard: Path) -> None:
     source = getattr(settings.classifier, "source", None) or ""
     arguments = [f"dataset={settings.dataset.name}", f"guard={guard}"]
     arguments += [] if settings.data_dir is None else [f"data_dir={settings.data_dir}"]
+    arguments += [] if settings.eps == settings.dataset.eps else [f"eps={settings.eps:g}"]
     arguments += [] if settings.dataset.labelled else ["dataset.labelled=false"]
     if ":" in source:
         arguments += [f"classifier.name={source}"]

@@ -15,7 +15,7 @@ from advsieve.data.pictures import Shape
 from advsieve.data.source import Source
 from advsieve.data.tree import DAMAGE
 from advsieve.errors import InputError
-from advsieve.store import cache_folder
+from advsieve.files import cache_folder
 
 _DOWNLOAD_TIMEOUT = 30
 _INNER_FOLDERS = ("raw", "data", "plaintext")

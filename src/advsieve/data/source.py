@@ -1,6 +1,6 @@
 """Labelled images, before and after they are decoded."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -48,6 +48,10 @@ class Source:
             lambda positions: self.read([chosen[index] for index in positions]),
             self.class_names,
         )
+
+    def chunks(self, size: int, limit: int | None = None) -> Iterator[ImageSet]:
+        rows = range(len(self))[:limit]
+        return (self.select(rows[start : start + size]).load() for start in range(0, len(rows), size))
 
     def load(self, limit: int | None = None) -> ImageSet:
         positions = list(range(len(self)))[:limit]

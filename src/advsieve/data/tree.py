@@ -8,7 +8,21 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 ARCHIVES = (".tar", ".tar.gz", ".tgz", ".zip")
-PICTURES = (".jpeg", ".jpg", ".png", ".bmp", ".webp", ".tif", ".tiff")
+PICTURES = (
+    ".jpeg",
+    ".jpg",
+    ".png",
+    ".bmp",
+    ".webp",
+    ".tif",
+    ".tiff",
+    ".gif",
+    ".jfif",
+    ".jpe",
+    ".avif",
+    ".ppm",
+    ".pgm",
+)
 # What the standard library raises on a truncated or corrupt file.
 DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, OSError)
 
@@ -21,6 +35,23 @@ def is_visible(name: str) -> bool:
     return not any(part.startswith((".", "__MACOSX")) for part in PurePosixPath(name).parts)
 
 
+def _files_under(top: Path) -> Iterator[str]:
+    """Links to folders are followed, unless they lead back up."""
+
+    def refuse(error: OSError) -> None:
+        raise error
+
+    for folder, inner, files in os.walk(top, onerror=refuse, followlinks=True):
+        here = Path(folder)
+        inner[:] = (
+            name
+            for name in inner
+            if is_visible(name) and not here.resolve().is_relative_to((here / name).resolve())
+        )
+        prefix = "" if here == top else f"{here.relative_to(top).as_posix()}/"
+        yield from (prefix + name for name in files)
+
+
 class FileTree:
     """`names` holds the sorted relative paths of the files, less hidden ones."""
 
@@ -28,12 +59,7 @@ class FileTree:
         self.path = path
         self._members: dict[str, tarfile.TarInfo] = {}
         if path.is_dir():
-            walked = os.walk(path, followlinks=True)
-            names = [
-                Path(folder, name).relative_to(path).as_posix()
-                for folder, _, files in walked
-                for name in files
-            ]
+            names = list(_files_under(path))
         elif path.suffix.lower() == ".zip":
             with zipfile.ZipFile(path) as archive:
                 names = [entry.filename for entry in archive.infolist() if not entry.is_dir()]

@@ -5,10 +5,9 @@ from io import BytesIO
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor
 
-from advsieve.images import read_image, to_uint8
+from advsieve.images import encode_image, read_image, to_uint8
 from advsieve.ops.colour import to_grey
 from advsieve.randomness import image_generators
 
@@ -18,10 +17,8 @@ def grey(image: Tensor, generator: np.random.Generator) -> Tensor:
 
 
 def jpeg(image: Tensor, generator: np.random.Generator) -> Tensor:
-    picture = Image.fromarray(to_uint8(image).permute(1, 2, 0).squeeze(2).numpy())
     quality, subsampling = int(generator.integers(70, 99)), int(generator.choice([0, 2]))
-    picture.save(file := BytesIO(), "JPEG", quality=quality, subsampling=subsampling)
-    return read_image(file)
+    return read_image(BytesIO(encode_image(image, "JPEG", quality=quality, subsampling=subsampling)))
 
 
 def enlarged(image: Tensor, generator: np.random.Generator) -> Tensor:

@@ -1,8 +1,11 @@
 """Batches of tensors that are held in memory."""
 
+from collections.abc import Iterator
+
+import numpy as np
 from pytorch_lightning import LightningDataModule
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 Pairs = tuple[Tensor, Tensor]
 
@@ -20,15 +23,38 @@ class _Rows(Dataset):
         return self.images[rows], self.targets[rows]
 
 
+class _Batches(Sampler[list[int]]):
+    """This process's share of each whole batch, in an order that the seed and the epoch alone fix."""
+
+    def __init__(self, data: "ImageData") -> None:
+        self.data = data
+
+    def __len__(self) -> int:
+        return self.data.steps
+
+    def __iter__(self) -> Iterator[list[int]]:
+        data, trainer = self.data, self.data.trainer
+        assert trainer is not None
+        order = np.random.default_rng([data.seed, data.first_epoch + trainer.current_epoch]).permutation(
+            len(data.train[0])
+        )
+        # With fewer images than processes, some are used twice.
+        batches = np.resize(order, (data.steps, trainer.world_size, data.batch_size))
+        yield from batches[:, trainer.global_rank].tolist()
+
+
 class ImageData(LightningDataModule):
     """uint8 images and their targets. Batches reach the module as floats in [0, 1]."""
 
-    def __init__(self, train: Pairs, validation: Pairs, batch_size: int) -> None:
+    def __init__(
+        self, train: Pairs, validation: Pairs, batch_size: int, steps: int, seed: int, first_epoch: int
+    ) -> None:
         super().__init__()
         self.train, self.validation, self.batch_size = train, validation, batch_size
+        self.steps, self.seed, self.first_epoch = steps, seed, first_epoch
 
     def train_dataloader(self) -> DataLoader:
-        return DataLoader(_Rows(self.train), self.batch_size, shuffle=True, drop_last=True, collate_fn=tuple)
+        return DataLoader(_Rows(self.train), batch_sampler=_Batches(self), collate_fn=tuple)
 
     def val_dataloader(self) -> DataLoader:
         return DataLoader(_Rows(self.validation), self.batch_size, collate_fn=tuple)

@@ -45,7 +45,7 @@ class HardenedModule(ClassifierModule):
         self.settings = recipe, hardening, eps
 
     def prepared(self, images: Tensor, targets: Tensor) -> Tensor:
-        ramp = min(1.0, (self.global_step + 1) / (_RAMP * self.trainer.estimated_stepping_batches))
+        ramp = min(1.0, self.done / _RAMP)
         budget = Budget("linf", min(1.0, self.eps * self.hardening.eps_scale * ramp), rounded=False)
         generators = [np.random.default_rng(int(torch.randint(2**62, ())))] * len(images)
         attack = Pgd(budget, self.hardening.steps, self.hardening.travel)

@@ -6,18 +6,23 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, Self
 
 import torch
 from lightning_fabric.utilities.exceptions import MisconfigurationException
 from lightning_fabric.utilities.rank_zero import rank_zero_only
 from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.strategies import DDPStrategy
 from torch import nn
 from tqdm import tqdm
 
 from advsieve.classify import device_of
 from advsieve.errors import InputError
 from advsieve.store import Store
+
+# One process may work long while the others wait. A dead one is noticed by its closed connections.
+_PATIENCE = timedelta(days=1)
 
 
 def is_main_process() -> bool:
@@ -100,7 +105,7 @@ class Runtime:
                     accelerator=self.device_type,
                     devices=self.devices,
                     num_nodes=self.num_nodes,
-                    strategy="ddp" if self.processes > 1 else "auto",
+                    strategy=DDPStrategy(timeout=_PATIENCE) if self.processes > 1 else "auto",
                     callbacks=[_Progress(bar)],
                     logger=False,
                     enable_checkpointing=False,

@@ -1,6 +1,7 @@
 """The evaluation loop: a function over shards of rows, spread over the devices by Lightning."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,21 @@ from advsieve.loops.runtime import Runtime
 from advsieve.store import Tensors, fingerprint
 
 _SHARD_PIXELS = 2**18
+
+
+def shard_rows(height: int, width: int) -> int:
+    return max(1, _SHARD_PIXELS // (height * width))
+
+
+def stored_for_all(runtime: Runtime, stage: str, key: str) -> Tensors | None:
+    """What the first process finds in the store. Unless all agree, some would wait for ever."""
+    if runtime.processes == 1:
+        return runtime.store.get(stage, key)
+
+    def look(index: int, device: torch.device) -> Tensors:
+        return {} if index else runtime.store.get(stage, key) or {}
+
+    return _spread(replace(runtime, progress=False), "", nn.Identity(), look, runtime.processes)[0] or None
 
 
 def map_shards(
@@ -28,7 +44,7 @@ def map_shards(
     Every process gets every row once, in order, on the CPU. `network` is on the device meanwhile.
     `cache` names a stage, and all but the network and rows that affects the result.
     """
-    rows = max(1, _SHARD_PIXELS // (columns[0].shape[-2] * columns[0].shape[-1]))
+    rows = shard_rows(*columns[0].shape[-2:])
     shards = list(zip(*(column.split(rows) for column in columns), strict=True))
     cache = None if runtime.store.folder is None else cache
     stage, settings = (cache[0], fingerprint(network, cache[1])) if cache else ("", "")
@@ -37,23 +53,34 @@ def map_shards(
         key = fingerprint(settings, shards[index]) if cache else ""
         if cache and (stored := runtime.store.get(stage, key)):
             return stored
-        result = {name: t.cpu() for name, t in work(*(part.to(device) for part in shards[index])).items()}
+        # A network that is random by itself then draws the same numbers in every layout.
+        with torch.random.fork_rng(devices=[device] * (device.type == "cuda")):
+            torch.default_generator.manual_seed(runtime.seed + index)
+            if device.type == "cuda":
+                torch.cuda.manual_seed(runtime.seed + index)
+            result = {name: t.cpu() for name, t in work(*(part.to(device) for part in shards[index])).items()}
         if cache:
             runtime.store.put(stage, key, result)
         return result
 
+    results = _spread(runtime, title, network, run, len(shards))
+    return {name: torch.cat([results[index][name] for index in range(len(shards))]) for name in results[0]}
+
+
+def _spread(
+    runtime: Runtime, title: str, network: nn.Module, run: Callable[[int, torch.device], Tensors], count: int
+) -> dict[int, Tensors]:
     loop, home = _ShardLoop(network, run), device_of(network, torch.device("cpu"))
-    steps = -(-len(shards) // runtime.processes)
     # Attacks need gradients, which inference mode would rule out.
-    with runtime.trainer(title, steps, inference_mode=False) as trainer:
+    with runtime.trainer(title, -(-count // runtime.processes), inference_mode=False) as trainer:
         # Its own generator, as a loader would otherwise draw from the caller's random stream.
-        loader: Any = DataLoader(range(len(shards)), batch_size=None, generator=torch.Generator())  # type: ignore[arg-type]
+        loader: Any = DataLoader(range(count), batch_size=None, generator=torch.Generator())  # type: ignore[arg-type]
         trainer.test(loop, loader, verbose=False)
     network.to(home)
-    return {
-        name: torch.cat([loop.results[index][name] for index in range(len(shards))])
-        for name in loop.results[0]
-    }
+    # The trainer and the loop hold each other, so the images would otherwise wait for the garbage collector.
+    results, loop.results = loop.results, {}
+    del loop.run
+    return results
 
 
 class _ShardLoop(LightningModule):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from pytorch_lightning import LightningModule
@@ -14,7 +15,8 @@ from advsieve.data.augment import augment
 from advsieve.errors import InputError
 from advsieve.loops.datamodule import ImageData, Pairs
 from advsieve.loops.runtime import Runtime
-from advsieve.store import fingerprint, packed
+from advsieve.loops.shards import stored_for_all
+from advsieve.store import Tensors, fingerprint, packed
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,10 @@ class Learner(LightningModule):
         self.name, self.network, self.recipe, self.report = name, network, recipe, report
         # All but the network and the data that affects the result.
         self.settings: tuple[Any, ...] = (recipe,)
+        self.seed, self.first_epoch = 0, 0
+        self.done = 0.0  # the share of all the steps
+        self.momentum: Tensors = {}
+        self.keep: Callable[[], None] = lambda: None
 
     def prepared(self, images: Tensor, targets: Tensor) -> Tensor:
         return augment(images, self.recipe.shift, self.recipe.flip)
@@ -74,9 +80,11 @@ class Learner(LightningModule):
         means = {key: float(value) for key, value in self.trainer.callback_metrics.items()}
         if not torch.tensor(means[f"{self.name}/train_loss"]).isfinite():
             raise InputError(f"Training the {self.name} diverged. Lower its rate, now {self.recipe.rate:g}.")
-        self.report(means | {f"{self.name}/epoch": self.current_epoch + 1})
+        self.report(means | {f"{self.name}/epoch": self.epoch + 1})
+        if self.epoch + 1 < self.recipe.epochs:
+            self.keep()
 
-    def configure_optimizers(self) -> Any:
+    def configure_optimizers(self) -> torch.optim.Optimizer:
         recipe = self.recipe
         optimiser = torch.optim.SGD(
             self.parameters(),
@@ -86,13 +94,48 @@ class Learner(LightningModule):
             nesterov=recipe.one_cycle,
             foreach=True,
         )
-        if not recipe.one_cycle:
-            return optimiser
-        steps = self.trainer.estimated_stepping_batches
-        schedule = torch.optim.lr_scheduler.LambdaLR(
-            optimiser, lambda step: min((step + 1) / (0.2 * steps), (steps - step) / (0.8 * steps), 1)
+        for name, parameter in self.network.named_parameters():
+            if name in self.momentum:
+                optimiser.state[parameter]["momentum_buffer"] = self.momentum[name].to(parameter.device)
+        return optimiser
+
+    def on_train_epoch_start(self) -> None:
+        # Each epoch has its own stream, so that a resumed run draws what an unbroken one would.
+        torch.manual_seed(
+            int(np.random.SeedSequence([self.seed, self.epoch, self.global_rank]).generate_state(1)[0])
         )
-        return {"optimizer": optimiser, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def on_train_batch_start(self, batch: Pairs, index: int) -> None:
+        steps = self.trainer.num_training_batches
+        step, total = self.epoch * steps + index, self.recipe.epochs * steps
+        self.done = (step + 1) / total
+        if self.recipe.one_cycle:
+            share = min(self.done / 0.2, (total - step) / (0.8 * total), 1)
+            self.trainer.optimizers[0].param_groups[0]["lr"] = self.recipe.rate * share
+
+    @property
+    def epoch(self) -> int:
+        return self.first_epoch + self.current_epoch
+
+    def snapshot(self) -> Tensors:
+        """All that training needs to go on after this epoch."""
+        state = self.trainer.optimizers[0].state
+        momentum = {
+            f"momentum.{name}": state[each]["momentum_buffer"]
+            for name, each in self.network.named_parameters()
+            if each in state
+        }
+        return (
+            self.network.state_dict(prefix="network.") | momentum | {"epochs": torch.tensor(self.epoch + 1)}
+        )
+
+    def restore(self, snapshot: Tensors) -> None:
+        network, self.momentum = (
+            {name.removeprefix(prefix): t for name, t in snapshot.items() if name.startswith(prefix)}
+            for prefix in ("network.", "momentum.")
+        )
+        self.network.load_state_dict(network)
+        self.first_epoch = int(snapshot["epochs"])
 
 
 class ClassifierModule(Learner):
@@ -112,25 +155,37 @@ def fit(
     """Train the learner's network in place and leave it in eval mode, or load the stored result."""
     network, recipe = learner.network, learner.recipe
     key = fingerprint(network, *learner.settings, train, runtime.seed, precision, runtime.processes)
-    state = runtime.store.get(learner.name, key)
+    state = stored_for_all(runtime, learner.name, key)
     if state is None:
-        share = -(-len(train[0]) // runtime.processes)
+        if snapshot := stored_for_all(runtime, "epochs", key):
+            learner.restore(snapshot)
+            runtime.say(f"Going on with the {learner.name} network after epoch {learner.first_epoch}.")
+        if runtime.leads and runtime.store.folder:
+            learner.keep = lambda: runtime.store.put("epochs", key, learner.snapshot())
         # The recipe's batch is shared out, so that more devices take the same steps.
-        batch_size = min(max(1, recipe.batch_size // runtime.processes), share)
-        steps, home = recipe.epochs * (share // batch_size), device_of(network, torch.device("cpu"))
+        share = max(1, min(recipe.batch_size, len(train[0])) // runtime.processes)
+        steps, epochs = (
+            max(1, len(train[0]) // (share * runtime.processes)),
+            recipe.epochs - learner.first_epoch,
+        )
+        data = ImageData(train, validation, share, steps, runtime.seed, learner.first_epoch)
+        learner.seed, home = runtime.seed, device_of(network, torch.device("cpu"))
+        options: dict[str, Any] = {
+            "max_epochs": epochs,
+            "precision": precision,
+            "use_distributed_sampler": False,
+        }
         with (
-            runtime.trainer(
-                f"Training the {learner.name} network", steps, max_epochs=recipe.epochs, precision=precision
-            ) as trainer,
+            runtime.trainer(f"Training the {learner.name} network", steps * epochs, **options) as trainer,
             torch.random.fork_rng(),
         ):
-            torch.manual_seed(runtime.seed + trainer.global_rank)
-            trainer.fit(learner.train(), datamodule=ImageData(train, validation, batch_size))
+            trainer.fit(learner.train(), datamodule=data)
         # Batch statistics differ a little between processes, and all must go on with one network.
         state = trainer.strategy.broadcast(packed(network.state_dict()))
         network.to(home).zero_grad()
         if trainer.is_global_zero:
             runtime.store.put(learner.name, key, state)
+            runtime.store.remove("epochs", key)
     else:
         runtime.say(f"Reusing the trained {learner.name} network.")
     network.load_state_dict(state)

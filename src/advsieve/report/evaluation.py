@@ -1,12 +1,12 @@
 """Everything that an evaluation found, and its plain files."""
 
 import csv
-import io
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from itertools import chain
+from typing import IO, Any
 
 from torch import Tensor
 
@@ -37,6 +37,26 @@ class Evaluation:
     examples: dict[str, tuple[Tensor, Tensor | None]]
     reviews: dict[str, dict[str, Any]]  # of the adaptive attacks
     notes: list[str]
+
+    @property
+    def verdict(self) -> str:
+        """The result in plain words."""
+        clean, worst = self.metrics["clean"], self.metrics["worst_case"]
+        unaware = (self.outcomes[name] for name, each in self.attacks.items() if each["knows"] != "guard")
+        caught = [flag for each in unaware for flag in each.flagged[each.succeeded].tolist()]
+        detection = (
+            f" It caught {sum(caught) / len(caught):.1%} of {len(caught):,} successful attacks that "
+            "were made without knowing of it."
+            if caught
+            else ""
+        )
+        return (
+            f"Of {clean['n']:,} clean images the guard flagged {clean['false_alarm_rate']:.1%} and labelled "
+            f"{clean['defended_accuracy']:.1%} correctly.{detection} Taking each image's worst case "
+            "over all the attacks, "
+            f"{worst['defended_accuracy']:.1%} kept the right label, and "
+            f"{worst['undetected_error_rate']:.1%} got a wrong one without being flagged."
+        )
 
     @property
     def attacker(self) -> str:
@@ -74,8 +94,6 @@ class Evaluation:
     def metrics_json(self) -> str:
         return json.dumps(self.metrics, indent=2, ensure_ascii=False) + "\n"
 
-    def images_csv(self) -> str:
+    def write_images_csv(self, file: IO[str]) -> None:
         # Image and attack names always start with a letter, so no cell can be taken for a formula.
-        text = io.StringIO()
-        csv.writer(text, lineterminator="\n").writerows([IMAGE_COLUMNS, *self.image_rows()])
-        return text.getvalue()
+        csv.writer(file).writerows(chain([IMAGE_COLUMNS], self.image_rows()))

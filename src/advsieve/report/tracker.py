@@ -1,10 +1,10 @@
 """Logging a run: metrics always go to `history.csv`, and everything to W&B if it is on."""
 
 import csv
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from advsieve.report.tables import Table
 from advsieve.report.wandb_run import WandbRun
@@ -37,9 +37,13 @@ class Tracker:
             self._wandb.metrics(values)
 
     def tables(self, tables: Iterable[Table]) -> None:
+        for table in tables:
+            self.rows(table.key, table.columns, table.rows)
+
+    def rows(self, name: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+        """A cell of bytes is a PNG picture."""
         if self._wandb:
-            for table in tables:
-                self._wandb.table(f"tables/{table.key}", table.columns, table.rows)
+            self._wandb.table(f"tables/{name}", columns, rows)
 
     def pictures(self, group: str, pictures: Mapping[str, bytes]) -> None:
         if self._wandb:

@@ -1,12 +1,10 @@
 """Running the adaptive attacks over the devices, and reviewing them."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from advsieve.adaptive.plan import Adaptive, Findings, find_worst
-from advsieve.adaptive.review import review
+from advsieve.adaptive.review import Review, review
 from advsieve.adaptive.traits import Traits, probe
 from advsieve.classify import device_of, evaluating
 from advsieve.guard import Guard
@@ -54,7 +52,7 @@ def review_attack(
     labels: Tensor,
     findings: Findings,
     undetected: Tensor,
-) -> dict[str, Any]:
+) -> Review:
     runtime.say("Checking the attack itself.")
     home, device = device_of(guard, images.device), runtime.device
     images, labels, undetected, *found = (

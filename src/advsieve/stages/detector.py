@@ -13,7 +13,7 @@ from advsieve.errors import InputError
 from advsieve.images import to_uint8
 from advsieve.loops.datamodule import Pairs
 from advsieve.loops.runtime import Runtime
-from advsieve.loops.shards import map_shards
+from advsieve.loops.shards import map_shards, stored_for_all
 from advsieve.stages.attack import attack_set
 from advsieve.stages.given import imported
 from advsieve.stages.lessons import attacked_lessons, clean_lessons, lesson_count
@@ -66,7 +66,7 @@ def fit_detector(
         ).images
         attacked = to_uint8(attacked)
     key = fingerprint(detector, images, attacked)
-    if stored := runtime.store.get("detector", key):
+    if stored := stored_for_all(runtime, "detector", key):
         detector.load_state_dict(stored, strict=False)
         return
     if type(detector).fit is Detector.fit:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from advsieve.attacks.base import Attack
@@ -16,6 +17,7 @@ from advsieve.stages.recovery import RecoveryPlan, fit_recovery
 from advsieve.stages.regressor import RegressorPlan, fit_purifier
 
 _CURVE_IMAGES = 1000
+_SAMPLE = 300
 _GAINS = (1, 1.5, 2, 3, 4)
 
 
@@ -47,6 +49,8 @@ def fit_guard(
         purifier, about["lambda_choices"] = fit_purifier(
             runtime, classifier, labels, repair.purifier, repair.regressor, repair.purifier.levels(eps), gains
         )
+        predicted = purifier.thresholds(labels.attacked[:_SAMPLE]).detach()
+        about["lambda_sample"] = torch.stack([labels.lam[:_SAMPLE], predicted], dim=2).flatten(0, 1).tolist()
         about |= {"lambda_pairs": len(labels.lam), "lambda_pairs_repaired": int(labels.repaired.sum())}
         if repair.recovery is not None:
             watched = labels.attacked[:_CURVE_IMAGES], labels.label[:_CURVE_IMAGES]

@@ -63,6 +63,7 @@ def fit_own_guard(
     fitted = fit_guard(
         runtime, classifier, detector, attack, false_alarm, plan, defence, defence, images[order[:held_out]]
     )
+    fitted.about.pop("lambda_sample", None)
     return fitted.to(device)
 
 

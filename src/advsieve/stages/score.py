@@ -1,24 +1,28 @@
 """Judging a guard: one verdict per source image and attack."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from advsieve.adaptive.plan import Adaptive
+from advsieve.adaptive.review import Review
 from advsieve.attacks.base import Attack
 from advsieve.classify import predict
 from advsieve.guard import Guard
 from advsieve.images import as_images, to_uint8
+from advsieve.loops.datamodule import Pairs
 from advsieve.loops.runtime import Runtime
-from advsieve.loops.shards import map_shards
+from advsieve.loops.shards import map_shards, shard_rows
 from advsieve.metrics import Outcomes
 from advsieve.stages.attack import attack_set
 from advsieve.stages.audit import attack_guard, review_attack
 from advsieve.store import Tensors
 
 _EXAMPLES = 8
+_SHARDS_AT_ONCE = 32
 
 
 class Judged(NamedTuple):
@@ -26,17 +30,35 @@ class Judged(NamedTuple):
     # The first few images, as judged and as purified, in uint8.
     examples: Tensor
     purified: Tensor | None
-    review: dict[str, Any] | None = None
+    review: Review | None = None
+
+
+def chunk_size(height: int, width: int) -> int:
+    """How many images to hold at once: whole shards, so that the cut changes no result."""
+    return _SHARDS_AT_ONCE * shard_rows(height, width)
 
 
 def judge_guard(
-    runtime: Runtime, guard: Guard, attacks: Mapping[str, Attack | Adaptive], images: Tensor, labels: Tensor
+    runtime: Runtime, guard: Guard, attacks: Mapping[str, Attack | Adaptive], chunks: Iterable[Pairs]
 ) -> dict[str, Judged]:
-    """The outcomes of the clean uint8 images under "clean", then each attack's."""
+    """The outcomes of the clean uint8 images under "clean", then each attack's. Only verdicts are kept."""
+    parts = [_judge_chunk(runtime, guard, attacks, *chunk, first=not at) for at, chunk in enumerate(chunks)]
+    return {name: _joined([part[name] for part in parts]) for name in parts[0]}
+
+
+def _judge_chunk(
+    runtime: Runtime,
+    guard: Guard,
+    attacks: Mapping[str, Attack | Adaptive],
+    images: Tensor,
+    labels: Tensor,
+    first: bool,
+) -> dict[str, Judged]:
     judged = {"clean": judge_images(runtime, "clean", guard, images, labels)}
     clean = judged["clean"].outcomes
     for name, attack in attacks.items():
         if isinstance(attack, Adaptive):
+            attack = attack if first else replace(attack, effort=replace(attack.effort, study=0))
             judged[name] = judge_adaptive(runtime, name, attack, guard, images / 255, labels)[0]
             outcomes = judged[name].outcomes
             succeeded = clean.correct(clean.classifier_label) & ~outcomes.correct(outcomes.classifier_label)
@@ -48,7 +70,19 @@ def judge_guard(
                 target=attacked.targets, succeeded=attacked.succeeded, out_of_budget=attacked.out_of_budget
             )
         judged[name] = judged[name]._replace(outcomes=outcomes)
-    return judged
+    return (
+        judged
+        if first
+        else {
+            name: each._replace(examples=images[:0].clone(), purified=None) for name, each in judged.items()
+        }
+    )
+
+
+def _joined(parts: list[Judged]) -> Judged:
+    outcomes = Outcomes(*map(torch.cat, zip(*(part.outcomes for part in parts), strict=True)))
+    reviews = [part.review for part in parts if part.review]
+    return parts[0]._replace(outcomes=outcomes, review=Review.joined(reviews) if reviews else None)
 
 
 def judge_adaptive(

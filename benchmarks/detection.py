@@ -1,0 +1,237 @@
+"""What the fused detector's parts and lessons add, how it meets other photos, and ShuffleDetect's grids.
+
+    python -m benchmarks.detection MEASURE --guard DIR --data-dir DIR [SETTING ...]
+
+The settings are those of evaluate.py, whose stored attack sets are reused.
+"""
+
+import argparse
+import json
+import shlex
+import sys
+from collections.abc import Iterator
+from io import BytesIO
+from pathlib import Path
+from statistics import mean
+
+import hydra
+import torch
+import torch.nn.functional as F
+from omegaconf import OmegaConf
+from torch import Tensor
+
+from advsieve import bundle
+from advsieve.calibration import conformal_threshold
+from advsieve.classify import predict
+from advsieve.cli.main import keep_freed_memory
+from advsieve.cli.settings import EvaluateSettings
+from advsieve.data.pictures import conformed
+from advsieve.data.splits import open_splits
+from advsieve.data.tree import FileTree
+from advsieve.detectors.fused import FAMILIES, PARTS, STATISTICS, VIEWS, FusedDetector
+from advsieve.detectors.shuffle import ShuffleDetect
+from advsieve.files import cache_folder, write_atomically
+from advsieve.images import encode_image, read_image, to_uint8
+from advsieve.loops.runtime import Runtime
+from advsieve.metrics import auroc, rate
+from advsieve.ops.colour import to_grey
+from advsieve.report.shuffle_paper import sequential_cells
+from advsieve.report.tables import Table, cell, print_tables
+from advsieve.stages.attack import attack_set
+from advsieve.stages.detector import measure_set
+from advsieve.stages.lessons import attacked_lessons, clean_lessons, lesson_count
+from advsieve.store import Store
+
+
+class Bench:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.guard, self.options = bundle.load(options.guard), options
+        with hydra.initialize_config_module("advsieve.conf", version_base="1.3"):
+            config = hydra.compose(
+                "evaluate", [f"dataset={self.guard.about['dataset']}", "output_dir=.", *options.settings]
+            )
+        self.settings = EvaluateSettings.parse(OmegaConf.to_container(config, resolve=True))
+        sizes = self.guard.about["splits"]
+        self.splits = open_splits(
+            self.settings.dataset.name, options.data_dir, sizes["defence"], sizes["calibration"]
+        )
+        self.runtime = Runtime(store=Store(cache_folder() / "stages"))
+
+    def attacks(self, split: str = "test") -> tuple[Tensor, Tensor, dict[str, tuple[Tensor, Tensor]]]:
+        """The split's images and labels, and each attack's images with where it succeeded."""
+        _, images, labels = getattr(self.splits, split).load(self.settings.limit)
+        sets = {
+            name: attack_set(self.runtime, name, attack, self.guard.classifier, images, labels)
+            for name, attack in self.settings.attacks(self.settings.suite).items()
+        }
+        return images, labels, {name: (each.images, each.succeeded) for name, each in sets.items()}
+
+    def parts(self) -> Iterator[Table]:
+        classifier, runtime, whole = self.guard.classifier, self.runtime, FusedDetector(self.guard.classifier)
+        defence = self.splits.defence.load().images
+        pool = clean_lessons(runtime, defence, count := lesson_count(defence))
+        made = dict(attacked_lessons(runtime, classifier, FAMILIES, self.guard.about["eps"], pool, count))
+        lessons = measure_set(runtime, whole, torch.cat(list(made.values()))).split(
+            [len(each) for each in made.values()]
+        )
+        test, _, attacked = self.attacks()
+        clean, calibration, test = (
+            measure_set(runtime, whole, each) for each in (pool, self.splits.calibration.load().images, test)
+        )
+        attacked = {
+            name: measure_set(runtime, whole, images)[succeeded]
+            for name, (images, succeeded) in attacked.items()
+        }
+        spans = whole.columns(clean.shape[1])
+
+        def flags(parts: tuple[str, ...], without: str = "") -> dict[str, Tensor]:
+            detector = FusedDetector(classifier, parts=parts)
+            kept = [at for part in detector.parts for at in spans[part]]
+            taught = torch.cat(
+                [rows for family, rows in zip(made, lessons, strict=True) if family != without]
+            )
+            detector.learn(clean[:, kept], taught[:, kept])
+            threshold = conformal_threshold(detector.experts(calibration[:, kept]), 0.02)
+            return {
+                name: detector.experts(rows[:, kept]) > threshold
+                for name, rows in ({"clean": test} | attacked).items()
+            }
+
+        choices = {
+            "all": PARTS,
+            "statistics alone": STATISTICS,
+            "colour NSS alone": ("nss",),
+            "responses alone": ("margin", *VIEWS),
+        }
+        choices |= {f"without {part}": tuple(each for each in PARTS if each != part) for part in PARTS}
+        rows = []
+        for name, parts in choices.items():
+            shares = [float(each.float().mean()) for each in flags(parts).values()]
+            rows.append([name, *(f"{share:.1%}" for share in shares), f"{mean(shares[1:]):.1%}"])
+        sizes = [f"{name}, n={len(each)}" for name, each in ({"clean": test} | attacked).items()]
+        yield Table(
+            "ablation", "Images flagged, by the detector's parts", ["parts", *sizes, "mean detection"], rows
+        )
+
+        unseen = {name: flags(PARTS, self._family(name))[name] for name in attacked}
+        rows = [[name, self._family(name), cell(rate(each))] for name, each in unseen.items()]
+        rows.append(["mean", "", f"{mean(float(each.float().mean()) for each in unseen.values()):.1%}"])
+        yield Table(
+            "unseen",
+            "Detection when the attack's family is left out of the fit",
+            ["attack", "family", "detected"],
+            rows,
+        )
+
+    def _family(self, name: str) -> str:
+        return next(family for family in sorted(FAMILIES, key=len, reverse=True) if name.startswith(family))
+
+    def sources(self) -> Iterator[Table]:
+        """Each of `--photos` is a folder or archive of clean pictures."""
+        rows, (_, height, width) = [], self.guard.image_shape
+        for path in self.options.photos:
+            tree = FileTree(path)
+            names = tree.pictures()[:: max(1, len(tree.pictures()) // self.options.count)][
+                : self.options.count
+            ]
+            pictures = [read_image(BytesIO(content), name) for _, name, content in tree.read(names)]
+            whole = torch.stack([conformed(each, self.guard.image_shape) for each in pictures])
+            corners = [
+                each[:, -height:, :width]
+                for each in pictures
+                if each.shape[1] > height and each.shape[2] > width
+            ]
+            forms = {
+                "resized": whole,
+                "resized, grey": torch.stack([to_grey(each).expand_as(each) for each in whole]),
+                "resized, JPEG 75": torch.stack(
+                    [read_image(BytesIO(encode_image(each, "JPEG", quality=75))) for each in whole]
+                ),
+                "cropped": torch.stack([conformed(each, self.guard.image_shape) for each in corners])
+                if corners
+                else whole[:0],
+            }
+            rows.append(
+                [path.name, *(cell(rate(self.guard.flag(to_uint8(each)))) for each in forms.values())]
+            )
+        yield Table("sources", "False alarms on clean pictures from other sources", ["source", *forms], rows)
+
+    def resizing(self) -> Iterator[Table]:
+        """Attacked pictures that were enlarged or shrunk, and are brought back to size as `scan` would."""
+        _, labels, attacked = self.attacks()
+        rows = []
+        for name, (images, succeeded) in attacked.items():
+            images, cells = images[succeeded] / 255, []
+            for scale in (1, 2, 0.5):
+                sent = (
+                    to_uint8(F.interpolate(images, scale_factor=scale, mode="bicubic", antialias=True)) / 255
+                )
+                seen = to_uint8(torch.stack([conformed(each, images.shape[1:]) for each in sent]))
+                fools = predict(self.guard.classifier, seen / 255) != labels[succeeded]
+                cells += [cell(rate(fools)), cell(rate(self.guard.flag(seen[fools])))]
+            rows.append([name, *cells])
+        columns = [
+            f"{size}: {what}"
+            for size in ("as made", "doubled", "halved")
+            for what in ("still wrong", "of those, flagged")
+        ]
+        yield Table("resizing", "Attacks that were resized on the way", ["attack", *columns], rows)
+
+    def grids(self) -> Iterator[Table]:
+        """On the defence split, since a default is chosen from it."""
+        clean, _, attacked = self.attacks("defence")
+        rows = []
+        for grid in (2, 3, 4, 7 if clean.shape[2] == 28 else 8):
+            for turn in (False, True):
+                detector = ShuffleDetect(self.guard.classifier, 23, grid, seed=0, turn=turn)
+                usual = detector.score(clean)
+                areas = [
+                    auroc(usual, detector.score(images[succeeded])) for images, succeeded in attacked.values()
+                ]
+                flagged = cell(rate(usual > detector.published_threshold()))
+                rows.append(
+                    [
+                        f"{grid}×{grid}" + ", turned" * turn,
+                        flagged,
+                        *(f"{each.value:.2f}" for each in areas),
+                        f"{mean(each.value for each in areas):.3f}",
+                    ]
+                )
+        yield Table(
+            "grids", "AUROC with 23 shuffles", ["grid", "clean images flagged", *attacked, "mean"], rows
+        )
+
+    def sequential(self) -> Iterator[Table]:
+        clean, _, attacked = self.attacks()
+        detector, rows = ShuffleDetect(self.guard.classifier, seed=0), []
+        for name, images in (
+            {"clean": clean} | {name: each[0][each[1]] for name, each in attacked.items()}
+        ).items():
+            labels = detector.shuffled_labels(images)
+            rows.append([name, *sequential_cells(labels[:, 1:] != labels[:, :1])])
+        yield Table("sequential", "Stopping early", ["images", "passes", "times fewer", "same verdict"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("measure", choices=["parts", "sources", "resizing", "grids", "sequential"])
+    parser.add_argument("settings", nargs="*")
+    parser.add_argument("--guard", type=Path, required=True)
+    parser.add_argument("--data-dir", type=Path)
+    parser.add_argument("--photos", type=Path, nargs="*", default=[])
+    parser.add_argument("--count", type=int, default=200, help="pictures from each of --photos")
+    parser.add_argument("--output", type=Path, default=Path("outputs/bench/tables.json"))
+    options = parser.parse_intermixed_args()
+    keep_freed_memory()
+    print_tables(tables := list(getattr(Bench(options), options.measure)()))
+    command = shlex.join(["python", "-m", "benchmarks.detection", *sys.argv[1:]])
+    write_atomically(
+        options.output,
+        json.dumps({"command": command, "notes": [], "tables": [each._asdict() for each in tables]}),
+    )
+
+
+if __name__ == "__main__":
+    main()

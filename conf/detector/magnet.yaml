@@ -1,0 +1,2 @@
+name: magnet
+steps: 1000  # of training its autoencoder

@@ -1,0 +1,2 @@
+name: squeezing
+bits: null  # null is 5 for colour, and 1 for a single channel

@@ -1,0 +1,19 @@
+# @package _global_
+# Every detector on the same images and attacks. Add yours as +detector@leaderboard.detectors.NAME=NAME.
+defaults:
+  - /detector@leaderboard.detectors.fused: fused
+  - /detector@leaderboard.detectors.shuffle: shuffle
+  - /detector@leaderboard.detectors.nss: nss
+  - /detector@leaderboard.detectors.squeezing: squeezing
+  - /detector@leaderboard.detectors.lid: lid
+  - /detector@leaderboard.detectors.magnet: magnet
+  - /detector@leaderboard.detectors.fourier: fourier
+  - override /suite: broad
+  - _self_
+
+leaderboard:
+  audited: 100  # test images
+  effort:
+    attacks: [joint, pgd, selective, orthogonal]
+    steps: 60
+    study: 0

@@ -1,0 +1,20 @@
+# @package _global_
+# The NSS paper's guard by its own recipe, and then its experiments.
+defaults:
+  - /suite@suite: nss_paper
+  - override /detector: nss
+  - override /recovery: none
+  - _self_
+
+purifier:
+  pairs: ${oc.select:dataset.pairs,10000}
+  eps_scales: [0.25, 0.5, 0.75, 1.0, 1.25]
+  grid: [0, 0.125, 0.25, 0.375, 0.5, 0.625, 0.75, 0.875, 1]
+  gains: [1]
+nss_paper:
+  limit: 1000  # test images
+  epochs: null  # for the substitute and the comparison defences; null is the classifier's
+  hardening: {steps: 7, travel: 2.5}  # of Madry's training
+  white_steps: [7, 20, 40, 100, 1000]
+  sweep_scales: [0.25, 0.5, 1, 1.69]  # of eps; the last is 0.5 on MNIST
+  sweep_steps: [7, 40, 100]

@@ -1,0 +1,4 @@
+# Both papers' attacks.
+defaults:
+  - nss_paper
+  - shuffle_paper

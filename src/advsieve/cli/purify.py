@@ -1,0 +1,81 @@
+"""`advsieve purify`: cleaned copies, at each picture's own size."""
+
+import sys
+import unicodedata
+from argparse import Namespace
+from collections.abc import Callable, Mapping
+from itertools import count
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from advsieve.bm3d.denoise import denoise
+from advsieve.bm3d.strength import thresholds
+from advsieve.cli.pictures import UNREADABLE, find_pictures, open_guard, printable, progress
+from advsieve.cli.section import fraction
+from advsieve.data.pictures import conformed
+from advsieve.errors import InputError
+from advsieve.files import write_atomically
+from advsieve.images import encode_image, read_image
+
+
+def run(options: Namespace) -> int:
+    purifier, output = _purifier(options), options.output.resolve()
+    pictures = find_pictures(options.paths)
+    if not any(path.resolve().is_relative_to(output) for path in options.paths):
+        # The copies from an earlier run, in a folder inside the one that was given.
+        pictures = {
+            path: name for path, name in pictures.items() if not path.resolve().is_relative_to(output)
+        }
+    copies = _copies(pictures, options.output)
+    if not options.overwrite and (existing := [copy for copy in copies.values() if copy.exists()]):
+        raise InputError(f"{existing[0]} exists already. Choose another --output, or add --overwrite.")
+    written = 0
+    with progress(len(copies)) as bar, torch.no_grad():
+        for path, copy in copies.items():
+            try:
+                write_atomically(copy, encode_image(purifier(read_image(path)), "PNG"))
+                written += 1
+            except InputError as error:
+                bar.write(printable(error), sys.stderr)
+            bar.update()
+    print(f"Wrote {written:,} of {len(copies):,} pictures to {printable(options.output)}")
+    return 0 if written == len(copies) else UNREADABLE
+
+
+def _purifier(options: Namespace) -> Callable[[Tensor], Tensor]:
+    if options.guard is None:
+        try:
+            sigma = options.sigma if options.sigma == "auto" else fraction(options.sigma)
+        except ValueError as error:
+            raise InputError(f"Cannot use --sigma {options.sigma}: {error}, or auto.") from error
+        thresholds(torch.rand(1, 1, 8, 8), None, sigma)  # refuses a bad level before any file is read
+        return lambda image: denoise(image[None], sigma=sigma)[0]
+    guard = open_guard(options)
+    if (purifier := guard.purifier) is None:
+        raise InputError(f"The guard in {options.guard} has no purifier. Use --sigma instead.")
+    channels = (guard.image_shape or [3])[0]
+
+    def purified(image: Tensor) -> Tensor:
+        # A grey guard's one λ serves every channel of a colour picture, and the other way round.
+        lam = purifier.thresholds(conformed(image, (channels, *image.shape[1:]))[None])  # type: ignore[operator]
+        return purifier.apply_thresholds(image[None], lam[:, : len(image)])[0]  # type: ignore[operator]
+
+    return purified
+
+
+def _copies(pictures: Mapping[Path, Path], output: Path) -> dict[Path, Path]:
+    """A name for each copy that no input and no other copy has, even where case is ignored."""
+
+    def key(path: Path) -> str:
+        return unicodedata.normalize("NFC", str(path.resolve())).casefold()
+
+    taken, copies = set(map(key, pictures)), {}
+    for path, name in pictures.items():
+        stems = (name.stem if number == 1 else f"{name.stem}-{number}" for number in count(1))
+        copies[path] = next(
+            copy for stem in stems if key(copy := output / name.parent / f"{stem}.png") not in taken
+        )
+        taken.add(key(copies[path]))
+    return copies

@@ -1,0 +1,93 @@
+"""From the settings of `experiment=shuffle_paper`, `leaderboard` and `nss_paper` to their reports."""
+
+from pathlib import Path
+
+from torch import nn
+
+from advsieve.adaptive.plan import Adaptive
+from advsieve.attacks.base import Attack
+from advsieve.cli.inputs import labels_of, open_data
+from advsieve.cli.session import announce, tracked, typed_command
+from advsieve.cli.settings import EvaluateSettings, Settings, SuiteSettings, TrainSettings
+from advsieve.data.splits import Splits
+from advsieve.errors import InputError
+from advsieve.guard import Guard
+from advsieve.loops.runtime import Runtime
+from advsieve.report.leaderboard import leaderboard_report
+from advsieve.report.nss_paper import nss_report
+from advsieve.report.page import Report
+from advsieve.report.publish import publish
+from advsieve.report.shuffle_paper import shuffle_report
+from advsieve.report.tracker import Tracker
+from advsieve.stages.detector import DEFAULT_FALSE_ALARM
+from advsieve.stages.given import given_classifier
+from advsieve.studies.leaderboard import LeaderboardPlan, enter
+from advsieve.studies.nss_paper import NssPlan, investigate
+from advsieve.studies.shuffle_paper import NETWORKS, ShufflePlan, ancestors, poll
+
+
+def run_shuffle_paper(settings: EvaluateSettings, plan: ShufflePlan, folder: Path) -> None:
+    attacks = _unaware(settings, settings.suite)
+    if settings.dataset.name not in ("photos", "imagenet"):
+        raise InputError("The ShuffleDetect paper's networks need dataset=photos or dataset=imagenet.")
+    source = open_data(settings, None, (0, 0))[0].test
+    test = (ancestors(source) if plan.class_pairs else source).load(settings.limit)
+    polls, notes = {}, []
+    with tracked("evaluate", settings, folder) as (runtime, tracker):
+        for name in plan.networks:
+            try:
+                network = given_classifier(NETWORKS.get(name, name), None)
+            except InputError as error:
+                if name not in NETWORKS:
+                    raise
+                notes.append(f"{name} was left out. {str(error).partition(' Check')[0]}")
+                announce(notes[-1])
+                continue
+            polls[name] = poll(
+                runtime, plan, network, attacks, test.images, labels_of(runtime, network, test)
+            )
+        if not polls:
+            raise InputError("None of the networks' weights could be had. Check the network connection.")
+        if runtime.leads:
+            _publish(shuffle_report(polls, test.names, plan.patches, notes), settings, folder, tracker)
+
+
+def run_leaderboard(
+    settings: EvaluateSettings, plan: LeaderboardPlan, classifier: nn.Module, splits: Splits, folder: Path
+) -> None:
+    false_alarm, attacks = settings.false_alarm or DEFAULT_FALSE_ALARM, settings.attacks(settings.suite)
+    with tracked("evaluate", settings, folder) as (runtime, tracker):
+        defence, test = (
+            (each.images, labels_of(runtime, classifier, each))
+            for each in (splits.defence.load(), splits.test.load(settings.limit))
+        )
+        lesson, calibration = settings.build(settings.attack), splits.calibration.load().images
+        entries = enter(runtime, plan, classifier, lesson, attacks, false_alarm, defence, calibration, test)
+        if runtime.leads:
+            _publish(
+                leaderboard_report(settings.dataset.name, false_alarm, entries), settings, folder, tracker
+            )
+
+
+def run_nss_paper(
+    settings: TrainSettings,
+    plan: NssPlan,
+    guard: Guard,
+    splits: Splits,
+    runtime: Runtime,
+    tracker: Tracker,
+    folder: Path,
+) -> None:
+    attacks = _unaware(settings, settings.suite)
+    data = splits.train.load()[1:], splits.defence.load()[1:], splits.test.load(plan.limit)[1:]
+    found = investigate(runtime, plan, guard, settings.classifier.training, attacks, *data)
+    if runtime.leads:
+        _publish(nss_report(settings.dataset.name, found), settings, folder, tracker)
+
+
+def _unaware(settings: Settings, suite: SuiteSettings) -> dict[str, Attack]:
+    return {name: each for name, each in settings.attacks(suite).items() if not isinstance(each, Adaptive)}
+
+
+def _publish(report: Report, settings: Settings, folder: Path, tracker: Tracker) -> None:
+    publish(report, typed_command(), settings.model_dump(mode="json"), folder, tracker)

@@ -1,0 +1,37 @@
+"""The Fourier-spectrum detector (Harder et al. 2021), on the input's magnitudes."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from advsieve.classify import in_batches
+from advsieve.detectors.base import Detector
+from advsieve.images import as_images
+from advsieve.nets.experts import Experts
+
+_MOST_BINS = 32
+
+
+class FourierDetector(Detector):
+    """Logistic regression on each channel's log magnitude spectrum, pooled to at most 32 bins a side."""
+
+    learns = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.regression = Experts()
+
+    def measure(self, images: Tensor) -> Tensor:
+        return in_batches(_spectrum, as_images(images))
+
+    def learn(self, clean: Tensor, attacked: Tensor) -> None:
+        self.regression.fit(clean, attacked, [range(clean.shape[1])])
+
+    def score(self, images: Tensor) -> Tensor:
+        return self.regression(self.measure(images)) if len(images) else as_images(images).new_zeros(0)
+
+
+def _spectrum(images: Tensor) -> Tensor:
+    power = torch.view_as_real(torch.fft.rfft2(images * 255, norm="ortho")).square().sum(-1)
+    bins = min(_MOST_BINS, power.shape[2]), min(_MOST_BINS // 2 + 1, power.shape[3])
+    return F.adaptive_avg_pool2d((power + 0.1).log(), bins).flatten(1)

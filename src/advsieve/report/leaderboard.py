@@ -1,0 +1,103 @@
+"""The leaderboard's tables."""
+
+from collections.abc import Mapping
+from statistics import mean
+from typing import NamedTuple
+
+from advsieve.metrics import Estimate, Outcomes, auroc, rate
+from advsieve.report.page import Report
+from advsieve.report.tables import Table, cell
+
+# Detection % (false alarms %) on CIFAR-10 at 8/256 and L2 0.5, from the detectors_review project.
+_PUBLISHED = {
+    "nss": {
+        "fgsm": "87.6 (6.6)",
+        "pgd": "57.1 (6.6)",
+        "pgd_l2": "13.7 (6.6)",
+        "deepfool": "50.2 (6.6)",
+        "square": "1.5 (6.6)",
+    },
+    "squeezing": {
+        "fgsm": "29.3 (5.1)",
+        "pgd": "8.2 (5.1)",
+        "pgd_l2": "45.4 (5.1)",
+        "deepfool": "39.2 (5.1)",
+        "square": "17.8 (5.1)",
+    },
+    "lid": {
+        "fgsm": "53.0 (3.8)",
+        "pgd": "94.4 (1.8)",
+        "pgd_l2": "78.0 (17.7)",
+        "deepfool": "63.6 (6.1)",
+        "square": "85.8 (4.7)",
+    },
+    "magnet": {
+        "fgsm": "0.7 (0.8)",
+        "pgd": "0.6 (0.8)",
+        "pgd_l2": "0.7 (0.8)",
+        "deepfool": "57.3 (0.8)",
+        "square": "94.0 (0.8)",
+    },
+}
+
+
+class Entry(NamedTuple):
+    outcomes: dict[str, Outcomes]  # "clean" first
+    seconds: float
+    audit: Estimate
+
+    def detection(self) -> dict[str, Estimate]:
+        return {name: rate(each.flagged[each.succeeded]) for name, each in list(self.outcomes.items())[1:]}
+
+    def mean_detection(self) -> float:
+        return mean([each.value for each in self.detection().values() if each.value is not None] or [0])
+
+
+def leaderboard_report(dataset: str, false_alarm: float, entries: Mapping[str, Entry]) -> Report:
+    ranked = dict(sorted(entries.items(), key=lambda pair: -pair[1].mean_detection()))
+    attacks = list(next(iter(entries.values())).detection())
+    rows = [
+        [
+            name,
+            cell(rate(each.outcomes["clean"].flagged)),
+            f"{each.mean_detection():.1%}",
+            f"{1e3 * each.seconds:.3g}",
+            cell(each.audit),
+        ]
+        for name, each in ranked.items()
+    ]
+    columns = ["detector", "false alarms", "mean detection", "ms an image", "undetected errors in the audit"]
+    tables = [Table("leaderboard", f"Detectors on {dataset}", columns, rows)]
+
+    rows = [[name, *map(cell, each.detection().values())] for name, each in ranked.items()]
+    tables.append(Table("by_attack", "Successful attacks flagged", ["detector", *attacks], rows))
+    rows = [
+        [
+            name,
+            *(
+                cell(auroc(each.outcomes["clean"].score, one.score[one.succeeded]), False)
+                for one in map(each.outcomes.__getitem__, attacks)
+            ),
+        ]
+        for name, each in ranked.items()
+    ]
+    tables.append(Table("auroc", "AUROC", ["detector", *attacks], rows))
+    if dataset == "cifar10":
+        rows = [
+            [name, *(figures.get(attack, "") for attack in attacks)] for name, figures in _PUBLISHED.items()
+        ]
+        tables.append(
+            Table(
+                "published",
+                "Published by detectors_review: detection % (false alarms %)",
+                ["detector", *attacks],
+                rows,
+            )
+        )
+    lead = (
+        f"Each threshold is set for {false_alarm:.1%} false alarms. "
+        f"{next(iter(ranked))} catches the most attacks "
+        "by attackers who know only the classifier."
+    )
+    caution = "The audit's attacker knows the detector. Its column says how far any of these can be trusted."
+    return Report(f"Leaderboard on {dataset}", lead, [], tables, caution=caution)

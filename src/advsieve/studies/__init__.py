@@ -1,0 +1,1 @@
+"""Whole experiments: they call the stages, and return reports."""

@@ -1,0 +1,80 @@
+"""Detectors side by side: the same images, attacks and false-alarm rate."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from advsieve.adaptive.plan import Adaptive, Effort
+from advsieve.attacks.base import Attack
+from advsieve.attacks.budget import Budget
+from advsieve.classify import device_of, evaluating
+from advsieve.detectors import Detector
+from advsieve.guard import Guard
+from advsieve.loops.datamodule import Pairs
+from advsieve.loops.runtime import Runtime
+from advsieve.metrics import rate
+from advsieve.report.leaderboard import Entry
+from advsieve.stages.detector import calibrate, fit_detector, make_detector
+from advsieve.stages.score import judge_adaptive, judge_guard
+
+_TIMED_PIXELS = 2**16
+
+
+@dataclass(frozen=True)
+class LeaderboardPlan:
+    """`detectors` holds each entry's config. The audit takes the first `audited` test images."""
+
+    detectors: Mapping[str, dict[str, Any]]
+    audited: int
+    effort: Effort
+
+
+def enter(
+    runtime: Runtime,
+    plan: LeaderboardPlan,
+    classifier: nn.Module,
+    lesson: Attack,
+    attacks: Mapping[str, Attack | Adaptive],
+    false_alarm: float,
+    defence: Pairs,
+    calibration: Tensor,
+    test: Pairs,
+) -> dict[str, Entry]:
+    detectors = {
+        name: make_detector(
+            config["name"], classifier, {key: value for key, value in config.items() if key != "name"}
+        )
+        for name, config in plan.detectors.items()
+    }
+    audit, entries = Adaptive(Budget("linf", lesson.budget.eps), plan.effort), {}
+    for name, detector in detectors.items():
+        runtime.say(f"Entering {name}.")
+        detector.reseed(runtime.seed)
+        fit_detector(runtime, detector, classifier, lesson, defence)
+        guard = Guard(classifier, detector, calibrate(runtime, detector, calibration, false_alarm))
+        outcomes = {key: each.outcomes for key, each in judge_guard(runtime, guard, attacks, [test]).items()}
+        audited = judge_adaptive(
+            runtime, "the audit", audit, guard, test[0][: plan.audited] / 255, test[1][: plan.audited]
+        )[0]
+        entries[name] = Entry(
+            outcomes, _seconds(runtime, detector, test[0]), rate(audited.outcomes.undetected_errors())
+        )
+    return entries
+
+
+@torch.no_grad()
+def _seconds(runtime: Runtime, detector: Detector, images: Tensor) -> float:
+    """For scoring one image, in a batch."""
+    home = device_of(detector, images.device)
+    images = images[: max(2, _TIMED_PIXELS // images[0, 0].numel())].to(runtime.device)
+    with evaluating(detector.to(runtime.device)):
+        detector.score(images[:1])
+        start = time.perf_counter()
+        detector.score(images).cpu()
+        seconds = time.perf_counter() - start
+    detector.to(home)
+    return seconds / len(images)

@@ -1,0 +1,158 @@
+"""The ShuffleDetect paper's experiments: attack each network, and record every shuffle's vote."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from advsieve.attacks.base import Attack
+from advsieve.attacks.budget import Budget
+from advsieve.classify import device_of
+from advsieve.data.source import Source
+from advsieve.detectors.shuffle import ShuffleDetect
+from advsieve.detectors.squeezing import FeatureSqueezing
+from advsieve.errors import InputError
+from advsieve.images import as_images
+from advsieve.loops.runtime import Runtime
+from advsieve.loops.shards import map_shards
+from advsieve.ops.shuffle import shuffle_patches
+from advsieve.ops.table_a3 import table_a3
+from advsieve.report.shuffle_paper import Ballot, Poll
+from advsieve.report.votes import LEAST_SUCCESS
+from advsieve.stages.attack import attack_set, classify_set
+from advsieve.store import Tensors
+
+# The paper's ten, with its torchvision weights. timm's `tv_in1k` are copies of those.
+NETWORKS = {
+    **{name: f"timm/{name}.tv_in1k" for name in ("vgg16", "vgg19", "resnet50", "resnet101", "resnet152")},
+    **{name: f"timm/{name}.tv_in1k" for name in ("densenet121", "densenet169", "densenet201")},
+    "mobilenet": "torchvision/mobilenet_v2",
+    "mnasnet": "torchvision/mnasnet1_0",
+}
+# Its Table 1: each ancestor class, and the class that it is attacked towards.
+CLASS_PAIRS = {
+    398: 421,
+    988: 306,
+    429: 618,
+    462: 273,
+    294: 724,
+    472: 176,
+    344: 927,
+    355: 42,
+    641: 112,
+    671: 828,
+}
+
+
+@dataclass(frozen=True)
+class ShufflePlan:
+    """`rounded` also judges each attack once it is rounded to 8 bits. `patches` are sizes in pixels."""
+
+    networks: Sequence[str]
+    shuffles: int = 100
+    class_pairs: bool = False
+    rounded: bool = True
+    patches: Sequence[int] = (16, 32, 56, 112)
+
+
+def ancestors(source: Source) -> Source:
+    """Images of the ten ancestor classes, a class at a time in turn."""
+    rows = [torch.nonzero(source.labels == label)[:, 0].tolist() for label in CLASS_PAIRS]
+    if not all(rows):
+        raise InputError(
+            "shuffle_paper.class_pairs needs ImageNet photos of the paper's ten classes. "
+            "Add them, or turn it off."
+        )
+    return source.select([row for turn in zip(*rows, strict=False) for row in turn])
+
+
+def poll(
+    runtime: Runtime,
+    plan: ShufflePlan,
+    network: nn.Module,
+    attacks: Mapping[str, Attack],
+    images: Tensor,
+    labels: Tensor,
+) -> Poll:
+    """As in the paper, only images that the network gets right are used."""
+    rows = torch.nonzero(classify_set(runtime, network, images) == labels)[:, 0]
+    if not len(rows):
+        raise InputError("The network gets none of the images right. Raise limit, and check the labels.")
+    clean, labels = images[rows], labels[rows]
+    targets = torch.tensor([CLASS_PAIRS[int(label)] for label in labels]) if plan.class_pairs else None
+    everyone = torch.ones_like(labels).bool()
+    ballots = {
+        "clean": _ballot(
+            runtime, plan, network, "clean", clean, labels, torch.full_like(labels, -1), everyone
+        )
+    }
+    for name, attack in attacks.items():
+        made = attack_set(runtime, f"Attacking with {name}", attack, network, clean, labels, targets)
+        ballots[name] = _ballot(
+            runtime, plan, network, name, made.images, labels, made.targets, made.succeeded
+        )
+        if plan.rounded and not attack.budget.rounded:
+            stored = Budget(attack.budget.norm, attack.budget.eps).round_within(clean / 255, made.images)
+            if torch.allclose(stored / 255, made.images, atol=1e-6):
+                continue
+            given = classify_set(runtime, network, stored)
+            survived = given == made.targets if attack.targeted else given != labels
+            ballots[f"{name}, 8-bit"] = _ballot(
+                runtime, plan, network, name, stored, labels, made.targets, survived
+            )
+    return Poll(rows, ballots, _costs(runtime, plan, network, clean[:1]))
+
+
+def _ballot(
+    runtime: Runtime,
+    plan: ShufflePlan,
+    network: nn.Module,
+    name: str,
+    images: Tensor,
+    labels: Tensor,
+    targets: Tensor,
+    succeeded: Tensor,
+) -> Ballot:
+    if succeeded.float().mean() < LEAST_SUCCESS:
+        return Ballot(succeeded, labels, targets, None, None, None)
+    detector, squeezing = ShuffleDetect(network, plan.shuffles, fixed="paper"), FeatureSqueezing(network)
+    grids = [
+        ShuffleDetect(network, 1, max(2, images.shape[2] // size), seed=runtime.seed) for size in plan.patches
+    ]
+
+    def work(images: Tensor) -> Tensors:
+        return {
+            "shuffled": detector.shuffled_labels(images),
+            "squeezing": squeezing.score(images),
+            "by_patch": torch.stack([each.shuffled_labels(images)[:, 1] for each in grids], dim=1),
+        }
+
+    cache = "votes", (plan.shuffles, plan.patches, runtime.seed)
+    found = map_shards(runtime, f"Voting on {name}", work, network, (images[succeeded],), cache)
+    return Ballot(succeeded, labels, targets, **found)
+
+
+@torch.no_grad()
+def _costs(runtime: Runtime, plan: ShufflePlan, network: nn.Module, image: Tensor) -> dict[str, float]:
+    """Seconds for one image and for its shuffling alone, and the bytes that the detector adds."""
+    home, orders = device_of(network, image.device), table_a3()[: plan.shuffles].to(runtime.device)
+    detector, image = (
+        ShuffleDetect(network.to(runtime.device), plan.shuffles, fixed="paper"),
+        as_images(image).to(runtime.device),
+    )
+    network(image)
+    start = time.perf_counter()
+    float(detector.score(image))
+    middle = time.perf_counter()
+    float(shuffle_patches(image.expand(len(orders), -1, -1, -1), orders)[0, 0, 0, 0])
+    end = time.perf_counter()
+    network.to(home)
+    weights = sum(tensor.nbytes for tensor in network.state_dict().values())
+    return {
+        "seconds": middle - start,
+        "shuffling": end - middle,
+        "permutations": orders.nbytes,
+        "weights": weights,
+    }

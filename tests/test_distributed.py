@@ -1,0 +1,168 @@
+import errno
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import pytest
+from commands import QUIET, ROOT, SHORT, SMALL, evaluate, read
+
+from advsieve import Guard
+from advsieve.loops.runtime import Runtime
+from advsieve.loops.training import Recipe
+from advsieve.stages.classifier import build_classifier, train_classifier
+from advsieve.store import Store, fingerprint
+
+CHEAP = ["dataset=mnist5k", "detector=shuffle", "detector.shuffles=3", *QUIET, *SHORT]
+
+
+def start(*arguments, **variables):
+    environment = (
+        os.environ
+        | {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
+        | variables
+    )
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def finish(process):
+    output = process.communicate(timeout=400)[0]
+    assert process.returncode == 0, output
+    return output
+
+
+def alone(folder, project, *arguments):
+    """The rows of one process, with a cache of its own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(folder))
+        return evaluate(folder, *CHEAP, f"guard={project / 'trained/guard'}", *arguments)[1]
+
+
+def test_two_nodes_with_their_own_caches_give_the_rows_of_one_process(project, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    # Two shards and a bit, so that Lightning repeats one to even the processes out.
+    arguments = [*CHEAP, "limit=670", "trainer.num_nodes=2", f"guard={project / 'trained/guard'}"]
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    nodes = [
+        start(
+            *torchrun,
+            f"--node-rank={rank}",
+            ROOT / "evaluate.py",
+            *arguments,
+            f"output_dir={tmp_path / rank}",
+            XDG_CACHE_HOME=str(tmp_path / rank),
+        )
+        for rank in "01"
+    ]
+    assert ["Report:" in finish(node) for node in nodes] == [True, False]
+    assert not (tmp_path / "1/images.csv").exists()
+    assert read(tmp_path / "0")[1] == alone(tmp_path / "one", project, "limit=670")
+
+
+def test_a_sweep_on_two_processes_with_fewer_images_than_those(project, tmp_path):
+    sweep = [
+        "--multirun",
+        *CHEAP,
+        "logger=wandb",
+        "limit=1,7",
+        "seed=4",
+        "trainer.devices=2",
+        f"output_dir={tmp_path}",
+    ]
+    assert finish(start(ROOT / "evaluate.py", *sweep)).count("Report:") == 2
+    for job, limit in (("0", 1), ("1", 7)):
+        rows = read(tmp_path / job)[1]
+        assert len(rows) == 5 * limit and rows == alone(tmp_path / "one", project, f"limit={limit}", "seed=4")
+    runs = list(tmp_path.glob("[01]/wandb/offline-run-*/*.wandb"))
+    assert len({run.name for run in runs}) == len(runs) == 2
+
+
+def test_a_dead_rank_ends_the_job_and_the_same_command_finishes_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    command = (
+        ROOT / "train.py",
+        *QUIET,
+        *SMALL,
+        "trainer.devices=2",
+        "trainer.progress=true",
+        "dataset.calibration=100",
+    )
+    job = start(*command, XDG_CACHE_HOME=str(tmp_path))
+    while job.poll() is None and not any(tmp_path.glob("advsieve/stages/epochs/*.safetensors")):
+        time.sleep(0.02)
+    for child in psutil.Process(job.pid).children():
+        child.send_signal(signal.SIGKILL)
+    output = job.communicate(timeout=120)[0]
+    assert job.returncode != 0 and ("terminated" in output or "Another process" in output), output
+
+    output = finish(start(*command, XDG_CACHE_HOME=str(tmp_path)))
+    assert "Going on with the classifier network after epoch" in output and output.count("Guard:") == 1
+    (record,) = tmp_path.glob("outputs/train/mnist5k/*/training.json")
+    assert json.loads(record.read_text())["accuracy"]["value"] > 0.85
+
+
+def test_resumed_training_gives_the_same_weights(digit_splits, tmp_path):
+    data, epochs = digit_splits.train.load(256)[1:], []
+
+    def train(runtime):
+        network = build_classifier((1, 28, 28), 10, (4, 8), None, 0)
+        train_classifier(runtime, network, Recipe(4, 32, 0.1, one_cycle=True, shift=2), data, data)
+        return fingerprint(network)
+
+    def die_in_the_third(metrics):
+        epochs.append(metrics["classifier/epoch"])
+        if epochs == [1, 2, 3]:
+            raise RuntimeError("killed")
+
+    unbroken = Runtime("cpu", precision="32-true", progress=False)
+    broken = replace(unbroken, store=Store(tmp_path), log=die_in_the_third)
+    with pytest.raises(RuntimeError, match="killed"):
+        train(broken)
+    assert train(broken) == train(unbroken) and epochs == [1, 2, 3, 3, 4]
+    assert not any((tmp_path / "epochs").iterdir())
+
+
+@pytest.mark.parametrize("writes", [0, 1])
+def test_a_full_disk_leaves_the_last_good_guard(
+    digit_guard, fused_guard, digits, tmp_path, monkeypatch, writes
+):
+    digit_guard.save(tmp_path)
+    room = iter(range(writes))
+
+    def fsync(_):
+        if next(room, None) is None:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(OSError, match="No space"):
+        fused_guard.save(tmp_path)
+    assert np.array_equal(Guard.load(tmp_path)(digits[0][:4]).score, digit_guard(digits[0][:4]).score)
+    assert not any(tmp_path.glob(".*"))
+
+
+def test_edited_code_of_the_users_misses_the_cache(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (source := tmp_path / "edited_net.py").write_text("import torch\nclass Net(torch.nn.Identity): pass\n")
+    network = __import__("edited_net").Net()
+    before = fingerprint(network)
+    source.write_text(source.read_text() + "Net.forward = lambda self, images: -images\n")
+    assert fingerprint(network) != before
