@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from advsieve.cli.main import keep_freed_memory
-from benchmarks import attacking, denoising, features, peers, searching
+from benchmarks import attacking, denoising, features, interfaces, peers, results, searching
 from benchmarks.measure import Row
 
 
@@ -21,20 +21,15 @@ def markdown(rows: list[Row]) -> str:
         )
 
     columns = list(dict.fromkeys(column for row in rows for column in row))
-    lines = [
-        columns,
-        ["---"] * len(columns),
-        *([text(row.get(column, "")) for column in columns] for row in rows),
-    ]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return results.markdown(columns, [[text(row.get(column, "")) for column in columns] for row in rows])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="see docs/benchmarks.md; by default the quick ones")
     parser.add_argument(
-        "names", nargs="*", help="see docs/benchmarks.md; by default all but gpu and autoattack"
+        "--guard", type=Path, help="needed for interfaces, scale and loop; a CIFAR-10 one for search"
     )
-    parser.add_argument("--guard", type=Path, help="a CIFAR-10 guard, whose classifier the search then uses")
     parser.add_argument("--data-dir", type=Path)
     parser.add_argument("--images", type=int, default=256, help="for search and autoattack")
     parser.add_argument("--device", default="cpu")
@@ -60,6 +55,10 @@ def main() -> None:
         "gpu": denoising.on_gpu,
         "autoattack": partial(attacking.against_autoattack, options.output, options.images),
     }
+    if options.guard:
+        available["interfaces"] = partial(interfaces.interfaces, options.guard)
+        available["scale"] = partial(interfaces.scale, options.guard)
+        available["loop"] = partial(interfaces.against_art_loop, options.guard, options.device)
     if unknown := set(options.names) - set(available):
         parser.error(f"cannot run {', '.join(unknown)}; choose from {', '.join(available)}")
 

@@ -1,20 +1,72 @@
 import json
 import re
+import shlex
 from pathlib import Path
 
 import matplotlib
+import pytest
 import torch
+
+from advsieve.cli.main import launch, parser
+from advsieve.cli.settings import Settings
+from benchmarks.results import filled
 
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_notebook_shows_what_it_says():
+@pytest.mark.parametrize(
+    ("notebook", "claim"),
+    [
+        ("nss_and_bm3d", "(features[1, :2] > features[0, :2]).all() and psnr.argmax() == 2"),
+        ("shuffledetect", "labels[1, 0] == 859 and scores[0] < scores[1] == 1"),
+        ("your_own_model", "false_alarms < 0.08 and caught > 0.8 and aware.undetected_error_rate > 0.3"),
+    ],
+)
+def test_the_notebooks_show_what_they_say(notebook, claim):
     matplotlib.use("agg")
     names = {}
-    for cell in json.loads((ROOT / "notebooks/nss_and_bm3d.ipynb").read_text())["cells"]:
+    for cell in json.loads((ROOT / f"notebooks/{notebook}.ipynb").read_text())["cells"]:
         if cell["cell_type"] == "code":
             exec("".join(cell["source"]), names)
-    assert (names["features"][1, :2] > names["features"][0, :2]).all() and names["psnr"].argmax() == 2
+    assert eval(claim, names)
+
+
+def test_the_tables_in_the_docs_are_those_of_the_result_files():
+    pages = [page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md")]
+    assert "<!-- results" in "".join(pages) and [*map(filled, pages)] == pages
+
+
+def documented_commands():
+    text = "\n".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    typed = re.findall(
+        r"(?:^|`)(?:python|advsieve) ((?:train|evaluate|scan|purify|cache|dashboard)\S* [^`#\n]+)",
+        text.replace("\\\n", ""),
+        re.MULTILINE,
+    )
+    return sorted({each.strip() for each in typed if "--config-dir" not in each and "NAME" not in each})
+
+
+@pytest.mark.parametrize("command", documented_commands())
+def test_documented_commands_are_understood(command, monkeypatch, tmp_path):
+    """Up to where the work would start. The tests of each command run its small form whole."""
+
+    class Understood(BaseException):
+        pass
+
+    def understood(cls, values):
+        parse(cls, values)
+        raise Understood
+
+    name, *arguments = shlex.split(command)
+    if name.removesuffix(".py") not in ("train", "evaluate"):
+        assert parser().parse_args([name, *arguments]).command == name
+        return
+    parse = Settings.parse.__func__
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Settings, "parse", classmethod(understood))
+    monkeypatch.setattr("advsieve.bundle.read_manifest", lambda folder: {"about": {"dataset": "cifar10"}})
+    with pytest.raises(Understood):
+        launch(name.removesuffix(".py"), arguments)
 
 
 def test_the_readmes_example(digit_net, digits, tmp_path, monkeypatch):

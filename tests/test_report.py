@@ -24,7 +24,7 @@ def logged_keys(folder):
     (run,) = folder.glob("wandb/offline-run-*/*.wandb")
     command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", run]
     records = subprocess.check_output(command, text=True, env=os.environ | {"WANDB_ERROR_REPORTING": "false"})
-    return set(re.findall(r'"(\w+/\w+)"', records))
+    return set(re.findall(r'"(\w+/\w+)[".]', records))
 
 
 def test_every_panel_shows_keys_that_are_logged(trained, judged):

@@ -19,6 +19,8 @@ from advsieve.stages.regressor import RegressorPlan, fit_purifier
 _CURVE_IMAGES = 1000
 _SAMPLE = 300
 _GAINS = (1, 1.5, 2, 3, 4)
+# A recovery classifier learns to see through an attack, and loses by every detail that the filter removes.
+_GAINS_BEFORE_RECOVERY = (0.33,)
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ def fit_guard(
     purifier = recovery = None
     if repair is not None:
         labels = label_lambdas(runtime, classifier, repair.purifier, eps, defence)
-        gains = list(repair.purifier.gains or (_GAINS if repair.recovery is None else [1]))
+        gains = list(repair.purifier.gains or (_GAINS if repair.recovery is None else _GAINS_BEFORE_RECOVERY))
         purifier, about["lambda_choices"] = fit_purifier(
             runtime, classifier, labels, repair.purifier, repair.regressor, repair.purifier.levels(eps), gains
         )

@@ -25,7 +25,7 @@ class PurifierPlan:
     """Up to `pairs` PGD images: each source image at every one of `eps_scales` times ε.
 
     With no `grid`, it is 4 levels in proportion to ε. The predicted λ is multiplied by the most accurate
-    of `gains`; by default by 1 before a recovery classifier, which does better with mild filtering.
+    of `gains`; by default by 0.33 before a recovery classifier, which does better with mild filtering.
     """
 
     pairs: int

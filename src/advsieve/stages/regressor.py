@@ -58,8 +58,7 @@ def fit_purifier(
     learner = RegressorModule("regressor", network, regressor.training, runtime.log)
     fit(runtime, learner, (train.attacked, train.lam), (validation.attacked, validation.lam))
     purifier = AdaptiveBm3d(network, max(grid), plan.profile, plan.backend).eval()
-    if gains != [1]:
-        _amplify(runtime, classifier, purifier, train, gains)
+    purifier.amplify(gains[0] if len(gains) == 1 else _best_gain(runtime, classifier, purifier, train, gains))
 
     best = _best_constant(runtime, classifier, train, grid, plan.profile)
     choices = {
@@ -85,23 +84,22 @@ def fit_purifier(
 
 
 @torch.no_grad()
-def _amplify(
+def _best_gain(
     runtime: Runtime,
     classifier: nn.Module,
     purifier: AdaptiveBm3d,
     train: LambdaLabels,
     gains: Sequence[float],
-) -> None:
-    """Scale the predictions by the most accurate gain.
+) -> float:
+    """The most accurate factor for the predictions.
 
     A label is the mildest λ that just repairs its image, so a prediction near the labels' mean is too mild
     half of the time.
     """
     lam = purifier.thresholds(train.attacked)[:, None] * torch.tensor(gains)[:, None]
-    gain = gains[
+    return gains[
         int(_repairs(runtime, "Trying gains on λ", classifier, train, lam, purifier.profile).sum(0).argmax())
     ]
-    purifier.amplify(gain)
 
 
 def _best_constant(

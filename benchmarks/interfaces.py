@@ -1,0 +1,142 @@
+"""Each feature through Python and the command line, start-up included, and beside a plain ART loop."""
+
+import copy
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from advsieve import ShuffleDetect, bundle
+from advsieve.attacks.base import run_attack
+from advsieve.attacks.budget import Budget
+from advsieve.attacks.pgd import Pgd
+from advsieve.classify import predict
+from advsieve.data.pictures import conformed
+from advsieve.images import encode_image
+from advsieve.ops.shuffle import draw_permutations, shuffle_patches
+from benchmarks.measure import Row, photo_crops, race, timed
+
+_COMMAND = [str(Path(sys.executable).with_name("advsieve"))]
+_READ = "import sys, pathlib, torch, advsieve; paths = sorted(pathlib.Path(sys.argv[1]).iterdir()); "
+_SCAN = _READ + "advsieve.Guard.load(sys.argv[2])(torch.stack([advsieve.read_image(each) for each in paths]))"
+_DENOISE = _READ + "[advsieve.denoise(advsieve.read_image(each)[None], sigma=0.04) for each in paths]"
+
+
+def _run(*command: object, **variables: str) -> tuple[float, float]:
+    """Seconds, and peak memory in GiB."""
+    process = subprocess.Popen(
+        [*map(str, command)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=os.environ | variables
+    )
+    seconds, (_, status, usage) = timed(partial(os.wait4, process.pid, 0))
+    if os.waitstatus_to_exitcode(status) not in (0, 1):
+        raise RuntimeError(f"{command} failed")
+    return seconds, usage.ru_maxrss / 2**20
+
+
+def _write(folder: Path, images: Tensor, count: int) -> Path:
+    """Each file differs, so that none is dropped as a copy."""
+    folder.mkdir()
+    for index in range(count):
+        image = images[index % len(images)].clone()
+        image[0, 0, :2] = torch.tensor(divmod(index // len(images), 256)) / 255
+        (folder / f"{index}.png").write_bytes(encode_image(image, "PNG"))
+    return folder
+
+
+def interfaces(guard: Path) -> Iterator[Row]:
+    shape = bundle.load(guard).image_shape
+    crops, python = (
+        torch.stack([conformed(each, shape) for each in photo_crops(64, 224)]),
+        [sys.executable, "-c"],
+    )
+    with TemporaryDirectory() as scratch:
+        one, many = (_write(Path(scratch, str(count)), crops, count) for count in (1, 5000))
+        large = _write(Path(scratch, "large"), conformed(photo_crops(1, 224)[0], (3, 1500, 2000))[None], 1)
+        purify = [*_COMMAND, "purify", "--sigma", "0.04", "--overwrite", "--output", Path(scratch, "out")]
+        jobs = {
+            "import torch": ([*python, "import torch"], None),
+            "import advsieve, and its Guard; --help": (
+                [*python, "import advsieve; advsieve.Guard"],
+                [*_COMMAND, "--help"],
+            ),
+            "scan 1 file": ([*python, _SCAN, one, guard], [*_COMMAND, "scan", one, "--guard", guard]),
+            "scan 5,000 files": ([*python, _SCAN, many, guard], [*_COMMAND, "scan", many, "--guard", guard]),
+            "purify 1 file": ([*python, _DENOISE, one], [*purify, one]),
+            "purify 5,000 files": ([*python, _DENOISE, many], [*purify, many]),
+            "purify 3 megapixels": ([*python, _DENOISE, large], [*purify, large]),
+        }
+        _run(*jobs["scan 1 file"][1])  # compiles the kernels
+        for name, commands in jobs.items():
+            seconds = [_run(*each)[0] if each else "" for each in commands]
+            yield {"job": name, "Python s": seconds[0], "command s": seconds[1]}
+
+
+def scale(guard: Path) -> Iterator[Row]:
+    """evaluate.py with one cheap attack, on the usual number of pictures and on ten times that."""
+    shape = bundle.load(guard).image_shape
+    crops = torch.stack([conformed(each, shape) for each in photo_crops(64, 224)])
+    for count in (10_000, 100_000):
+        with TemporaryDirectory() as scratch:
+            settings = [
+                f"guard={guard}",
+                "dataset=folder",
+                f"data_dir={_write(Path(scratch, 'in'), crops, count)}",
+                "limit=null",
+            ]
+            cheap = ["suite=repair", "~suite.attacks.pgd", "~suite.attacks.pgd_targeted", "logger=csv"]
+            seconds, memory = _run(
+                *_COMMAND, "evaluate", *settings, *cheap, f"output_dir={scratch}/out", XDG_CACHE_HOME=scratch
+            )
+        yield {"pictures": count, "s": seconds, "peak GiB": memory}
+
+
+def against_art_loop(guard: Path, device: str) -> Iterator[Row]:
+    """Attack sets and ShuffleDetect, beside the same work through ART, one image and one pass at a time."""
+    from art.attacks.evasion import ProjectedGradientDescent
+    from art.estimators.classification import PyTorchClassifier
+
+    loaded = bundle.load(guard)
+    network, shape = loaded.classifier.to(device), loaded.image_shape
+    count = 128 if shape[1] <= 64 or device != "cpu" else 4
+    images = torch.stack([conformed(each, shape) for each in photo_crops(count, 224)]).to(device)
+    labels, classes = predict(network, images), network(images[:1]).shape[1]
+    kind = "cpu" if device == "cpu" else "gpu"
+    wrapped = PyTorchClassifier(
+        copy.deepcopy(network), nn.CrossEntropyLoss(), shape, classes, clip_values=(0, 1), device_type=kind
+    )
+    peer = ProjectedGradientDescent(
+        wrapped, eps=8 / 255, eps_step=2 / 255, max_iter=10, batch_size=1, verbose=False
+    )
+    singles = list(zip(images.cpu().split(1), labels.cpu().split(1), strict=True))
+
+    def vote_by_loop() -> None:
+        for image, _ in singles:
+            wrapped.predict(image.numpy())
+            for order in draw_permutations(np.random.default_rng(0), 4, 10):
+                wrapped.predict(shuffle_patches(image, order[None]).numpy())
+
+    jobs = {
+        "PGD, 10 steps": (
+            partial(run_attack, Pgd(Budget("linf", 8 / 255), 10), network, images, labels, 0),
+            lambda: [peer.generate(image.numpy(), label.numpy()) for image, label in singles],
+        ),
+        "ShuffleDetect, 10 shuffles": (partial(ShuffleDetect(network, 10).score, images), vote_by_loop),
+    }
+    for name, runs in jobs.items():
+        (ours, _), (theirs, _) = race(
+            {str(at): partial(timed, run) for at, run in enumerate(runs)}, 2
+        ).values()
+        yield {
+            "job": name,
+            "images": f"{count} of {shape}",
+            "our ms": 1e3 * ours / count,
+            "the loop's ms": 1e3 * theirs / count,
+            "times faster": theirs / ours,
+        }

@@ -1,0 +1,61 @@
+"""Keep a run's tables under results/, and write them into the docs.
+
+    python -m benchmarks.results [NAME TABLES.JSON]
+
+A page asks for tables with `<!-- results NAME: KEY KEY -->`, up to `<!-- end -->`.
+"""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+_BLOCK = re.compile(r"(<!-- results (\S+): ([^>]*) -->\n).*?(<!-- end -->)", re.DOTALL)
+# Where things lay on one machine says nothing about the result.
+_PLACES = {
+    r"(data_dir=|--data-dir )\S+": r"\1DATA",
+    r"(guard=|--guard )\S+": r"\1GUARD",
+    r"--photos( [^-\s]\S*)+": "--photos PHOTOS...",
+    r" (--output \S+|logger=\w+|trainer\.progress=\w+)": "",
+}
+
+
+def keep(name: str, path: Path) -> None:
+    result = json.loads(path.read_text(encoding="utf-8"))
+    for pattern, placeholder in _PLACES.items():
+        result["command"] = re.sub(pattern, placeholder, result["command"])
+    tables = ",\n".join(json.dumps(each, ensure_ascii=False) for each in result.pop("tables"))
+    head = json.dumps(result, ensure_ascii=False).removesuffix("}")
+    (ROOT / "results" / f"{name}.json").write_text(f'{head}, "tables": [\n{tables}\n]}}\n', encoding="utf-8")
+
+
+def markdown(columns: list[str], rows: list[list[str]]) -> str:
+    def text(cell: str) -> str:
+        value, _, detail = cell.partition("\n")
+        return f"{value} ({detail})" if detail else value
+
+    return "\n".join(
+        f"| {' | '.join(map(text, line))} |" for line in (columns, ["---"] * len(columns), *rows)
+    )
+
+
+def filled(page: str) -> str:
+    def block(match: re.Match[str]) -> str:
+        result = json.loads((ROOT / "results" / f"{match[2]}.json").read_text(encoding="utf-8"))
+        tables = {each["key"]: each for each in result["tables"]}
+        shown = (
+            f"*{each['title']}*\n\n{markdown(each['columns'], each['rows'])}"
+            for each in map(tables.__getitem__, match[3].split())
+        )
+        return match[1] + "\n\n".join([f"`{result['command']}`", *shown]) + "\n" + match[4]
+
+    return _BLOCK.sub(block, page)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 3:
+        keep(sys.argv[1], Path(sys.argv[2]))
+    else:
+        for page in (ROOT / "docs").glob("*.md"):
+            page.write_text(filled(page.read_text(encoding="utf-8")), encoding="utf-8")
