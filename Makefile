@@ -18,7 +18,7 @@ demo: install
 	$(BIN)/python evaluate.py detector=shuffle detector.shuffles=12 limit=3
 
 test: install
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,12 +1,14 @@
 import json
 import re
 import shlex
+from functools import partial
 from pathlib import Path
 
 import matplotlib
 import pytest
 import torch
 
+from advsieve.adaptive.plan import Effort
 from advsieve.cli.main import launch, parser
 from advsieve.cli.settings import Settings
 from benchmarks.results import filled
@@ -39,7 +41,7 @@ def test_the_tables_in_the_docs_are_those_of_the_result_files():
 def documented_commands():
     text = "\n".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
     typed = re.findall(
-        r"(?:^|`)(?:python|advsieve) ((?:train|evaluate|scan|purify|cache|dashboard)\S* [^`#\n]+)",
+        r"(?:^|`)(?:python|advsieve) ((?:train|evaluate|scan|purify|cache|dashboard)(?:\.py)? [^`#\n]+)",
         text.replace("\\\n", ""),
         re.MULTILINE,
     )
@@ -71,6 +73,7 @@ def test_documented_commands_are_understood(command, monkeypatch, tmp_path):
 
 def test_the_readmes_example(digit_net, digits, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("advsieve.api.Effort", partial(Effort, steps=3, rivals=1, queries=3, study=0))
     images, labels = digits
     names = {
         "classifier": digit_net,

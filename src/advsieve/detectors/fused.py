@@ -81,17 +81,17 @@ class FusedDetector(ClassifierDetector):
         return self.experts(self.measure(images)) if len(images) else as_images(images).new_zeros(0)
 
     def _measure(self, images: Tensor) -> Tensor:
-        logits, found = self.logits(images), residuals(images)
-        columns = []
-        for part in self.parts:
-            if part == "margin":
-                columns.append(_confidence(logits))
-            elif part == "nss":
-                columns.append(_colour_nss(images))
-            elif part == "noise":
-                columns.append(noise_levels(found))
-            else:
-                columns.append(_response(logits, self.logits(view(part, images, found))))
+        found = residuals(images)
+        # All the views go through the classifier together, which spares small batches most of its overhead.
+        views = [view(part, images, found) for part in self.parts if part in VIEWS]
+        logits = self.logits(torch.cat([images, *views])).unflatten(0, (1 + len(views), -1))
+        columns = [_confidence(logits[0])] if "margin" in self.parts else []
+        if "nss" in self.parts:
+            columns.append(_colour_nss(images))
+        if "noise" in self.parts:
+            columns.append(noise_levels(found))
+        if views:
+            columns += _response(logits[0].repeat(len(views), 1), logits[1:].flatten(0, 1)).split(len(images))
         return torch.cat(columns, dim=1)
 
 

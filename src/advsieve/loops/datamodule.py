@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 from pytorch_lightning import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Sampler
@@ -54,7 +55,10 @@ class ImageData(LightningDataModule):
         self.steps, self.seed, self.first_epoch = steps, seed, first_epoch
 
     def train_dataloader(self) -> DataLoader:
-        return DataLoader(_Rows(self.train), batch_sampler=_Batches(self), collate_fn=tuple)
+        # Its own generator, as a loader would otherwise draw from the epoch's stream.
+        return DataLoader(
+            _Rows(self.train), batch_sampler=_Batches(self), collate_fn=tuple, generator=torch.Generator()
+        )
 
     def val_dataloader(self) -> DataLoader:
         return DataLoader(_Rows(self.validation), self.batch_size, collate_fn=tuple)
