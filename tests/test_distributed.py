@@ -165,4 +165,6 @@ def test_edited_code_of_the_users_misses_the_cache(tmp_path, monkeypatch):
     network = __import__("edited_net").Net()
     before = fingerprint(network)
     source.write_text(source.read_text() + "Net.forward = lambda self, images: -images\n")
-    assert fingerprint(network) != before
+    edited = fingerprint(network)
+    network.temperature = 2
+    assert len({before, edited, fingerprint(network)}) == 3

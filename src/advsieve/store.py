@@ -17,6 +17,7 @@ from advsieve.files import write_atomically
 # Raise it when a stage would give another result for the same inputs, so that old entries are not hit.
 REVISION = 1
 _LIBRARIES = ("advsieve", "torch", "torchvision", "timm")
+_PLAIN = (int, float, str, list, tuple, Tensor)
 
 Tensors = dict[str, Tensor]
 
@@ -40,22 +41,32 @@ def _describe(value: Any) -> Any:
         return [str(value.dtype), value.shape, hashlib.sha256(data.data).hexdigest()]
     if isinstance(value, nn.Module):
         return [type(value).__name__, getattr(value, "config", None), value.state_dict(), *_code_of(value)]
+    if not dataclasses.is_dataclass(value):
+        return repr(value)
     return [
         type(value).__name__,
         {field.name: getattr(value, field.name) for field in dataclasses.fields(value)},
     ]
 
 
-def _code_of(module: nn.Module) -> list[str]:
-    """The layout and source files of a user's own modules, which can change while their weights do not."""
-    homes = {type(part).__module__ for part in module.modules()}
-    if not (own := sorted(home for home in homes if home.partition(".")[0] not in _LIBRARIES)):
+def _code_of(module: nn.Module) -> list[Any]:
+    """The layout, attributes and source of a user's modules, which can change while the weights stay."""
+    own = [part for part in module.modules() if type(part).__module__.partition(".")[0] not in _LIBRARIES]
+    if not own:
         return []
-    files = (Path(getattr(sys.modules.get(home), "__file__", None) or "") for home in own)
-    return [
-        repr(module),
-        *(hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.is_file()),
+    attributes = [
+        {
+            name: repr(value)
+            for name, value in vars(part).items()
+            if name != "training" and isinstance(value, _PLAIN)
+        }
+        for part in own
     ]
+    homes = {getattr(sys.modules.get(type(part).__module__), "__file__", None) or "" for part in own}
+    sources = [
+        hashlib.sha256(file.read_bytes()).hexdigest() for file in map(Path, sorted(homes)) if file.is_file()
+    ]
+    return [repr(module), attributes, sources]
 
 
 class Store:
