@@ -39,7 +39,7 @@ from advsieve.report.shuffle_paper import sequential_cells
 from advsieve.report.tables import Table, cell, print_tables
 from advsieve.stages.attack import attack_set
 from advsieve.stages.detector import measure_set
-from advsieve.stages.lessons import attacked_lessons, clean_lessons, lesson_count
+from advsieve.stages.lessons import attacked_lessons, clean_lessons, lesson_count, with_unfamiliar
 from advsieve.store import Store
 
 
@@ -76,11 +76,13 @@ class Bench:
         )
         test, _, attacked = self.attacks()
         clean, calibration, test = (
-            measure_set(runtime, whole, each) for each in (pool, self.splits.calibration.load().images, test)
+            measure_set(runtime, whole, each)
+            for each in (with_unfamiliar(runtime, pool), self.splits.calibration.load().images, test)
         )
         attacked = {
-            name: measure_set(runtime, whole, images)[succeeded]
+            name: measure_set(runtime, whole, images[succeeded])
             for name, (images, succeeded) in attacked.items()
+            if succeeded.any()
         }
         spans = whole.columns(clean.shape[1])
 
@@ -96,6 +98,9 @@ class Bench:
                 name: detector.experts(rows[:, kept]) > threshold
                 for name, rows in ({"clean": test} | attacked).items()
             }
+
+        rows = [[name, cell(rate(each))] for name, each in flags(PARTS).items()]
+        yield Table("flagged", "Clean images and successful attacks flagged", ["images", "flagged"], rows)
 
         choices = {
             "all": PARTS,

@@ -1,5 +1,6 @@
 """Harmless changes that clean pictures meet, so that a detector does not learn one camera or codec."""
 
+from collections.abc import Callable, Sequence
 from io import BytesIO
 
 import numpy as np
@@ -47,14 +48,30 @@ def grainy(image: Tensor, generator: np.random.Generator) -> Tensor:
     return image + (shared * generator.uniform(0, 3) + own * generator.uniform(0, 0.7)) / 255
 
 
-_CHANGES = (grey, jpeg, enlarged, shrunk, shrunk, grainy)
+def vivid(image: Tensor, generator: np.random.Generator) -> Tensor:
+    image = shrunk(image, generator)
+    return image + generator.uniform(0, 1.2) * (image - image.mean(0))
+
+
+def close_up(image: Tensor, generator: np.random.Generator) -> Tensor:
+    return enlarged(enlarged(image, generator), generator)
+
+
+Change = Callable[[Tensor, np.random.Generator], Tensor]
 
 
 def varied(images: Tensor, seed: int, turn: int) -> Tensor:
     """uint8 images, each after one harmless change that the seed, the turn and the image choose."""
-    generators = image_generators(images, seed, f"variant/{turn}")
-    changed = (
-        _CHANGES[each.integers(len(_CHANGES))](image / 255, each)
-        for image, each in zip(images, generators, strict=True)
+    return _changed(images, (grey, jpeg, enlarged, shrunk, shrunk, grainy), seed, f"variant/{turn}")
+
+
+def unfamiliar(images: Tensor, seed: int) -> Tensor:
+    """Clean images of which a classifier is unsure, as it is of other people's: upside down, and changed."""
+    return _changed(images.flip(2), (jpeg, close_up, shrunk, vivid, vivid), seed, "unfamiliar")
+
+
+def _changed(images: Tensor, changes: Sequence[Change], seed: int, purpose: str) -> Tensor:
+    pairs = zip(images, image_generators(images, seed, purpose), strict=True)
+    return torch.stack(
+        [to_uint8(changes[each.integers(len(changes))](image / 255, each)) for image, each in pairs]
     )
-    return torch.stack([*map(to_uint8, changed)])

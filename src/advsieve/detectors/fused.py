@@ -60,7 +60,7 @@ class FusedDetector(ClassifierDetector):
         chosen = {
             tuple(at for part in self.parts if part in panel for at in columns[part]) for panel in panels
         }
-        self.experts.fit(clean, attacked, sorted(filter(None, chosen)))
+        self.experts.fit(clean, attacked, sorted(filter(None, chosen), key=len, reverse=True))
 
     def columns(self, width: int) -> dict[str, range]:
         """Where each part lies in measured rows of this width."""

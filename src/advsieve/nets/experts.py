@@ -8,15 +8,16 @@ from torch import Tensor
 from advsieve.nets.fitted import Fitted
 
 _PENALTY = 0.3
-_TAIL = 0.98
+_TAIL, _SOFTER = 0.98, 0.75
 
 
 class Experts(Fitted):
     """max over experts of weights · features + bias, each scaled to put clean rows' median at 0 and their
-    98th percentile at 1.
+    98th percentile at 1, or at 0.75 for all but the first.
 
     One regression on everything leans on whichever features separate the attacks it was shown. An expert
-    that is denied those features keeps the others sharp for attacks that it was not shown.
+    that is denied those features keeps the others sharp for attacks that it was not shown. It is
+    also more easily startled by strange clean images, so it speaks more softly.
     """
 
     weights: Tensor
@@ -36,6 +37,7 @@ class Experts(Fitted):
             expert[chosen] = rows.new_tensor(model.fit(rows[:, chosen].numpy(), attacked.numpy()).coef_[0])
         median, tail = (rows[~attacked] @ weights.T).quantile(rows.new_tensor([0.5, _TAIL]), dim=0)
         width = (tail - median).clamp(min=1e-3)
+        width[1:] /= _SOFTER
         self.keep(weights=weights / width[:, None], bias=-median / width)
 
     def forward(self, features: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from advsieve.loops.runtime import Runtime
 from advsieve.loops.shards import map_shards, stored_for_all
 from advsieve.stages.attack import attack_set
 from advsieve.stages.given import imported
-from advsieve.stages.lessons import attacked_lessons, clean_lessons, lesson_count
+from advsieve.stages.lessons import attacked_lessons, clean_lessons, lesson_count, with_unfamiliar
 from advsieve.store import Tensors, fingerprint
 
 DEFAULT_FALSE_ALARM = 0.02
@@ -58,7 +58,7 @@ def fit_detector(
         count = detector.lessons or lesson_count(defence[0])
         images = clean_lessons(runtime, defence[0], count)
         lessons = attacked_lessons(runtime, classifier, detector.families, attack.budget.eps, images, count)
-        attacked = torch.cat([each for _, each in lessons])
+        attacked, images = torch.cat([each for _, each in lessons]), with_unfamiliar(runtime, images)
     else:
         images, labels = (column[:FIT_IMAGES] for column in defence)
         attacked = attack_set(

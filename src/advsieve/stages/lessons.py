@@ -12,7 +12,7 @@ from advsieve.attacks.carlini import CarliniWagner
 from advsieve.attacks.deepfool import DeepFool
 from advsieve.attacks.pgd import Pgd
 from advsieve.attacks.square import Square
-from advsieve.data.variants import varied
+from advsieve.data.variants import unfamiliar, varied
 from advsieve.loops.runtime import Runtime
 from advsieve.stages.attack import attack_set, classify_set
 
@@ -57,6 +57,11 @@ def clean_lessons(runtime: Runtime, images: Tensor, count: int) -> Tensor:
     turns = min(_MOST_VARIANTS, max(1, round(count / len(images)) - 1))
     pool = torch.cat([images, *(varied(images, runtime.seed, turn) for turn in range(turns))])
     return pool[torch.randperm(len(pool), generator=torch.Generator().manual_seed(runtime.seed))]
+
+
+def with_unfamiliar(runtime: Runtime, pool: Tensor) -> Tensor:
+    """All the clean lessons. Without the unfamiliar ones, mere doubt would pass for a faint attack."""
+    return torch.cat([pool, unfamiliar(pool[: -(-len(pool) * 3 // 4)], runtime.seed)])
 
 
 def attacked_lessons(
