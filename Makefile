@@ -3,7 +3,7 @@ PYTHON ?= python3
 PEER_PYTHON ?= python3.12
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench gpu
+.PHONY: install demo test lint bench gpu gpu-experiments
 
 install: .venv/installed
 
@@ -40,3 +40,12 @@ gpu: install
 	$(BIN)/python -m pip install --quiet bm3d-triton
 	$(BIN)/python -m pytest tests/test_triton.py
 	$(BIN)/python -m benchmarks gpu search --device cuda $(BENCH)
+
+# The full-size runs. DATA is a folder with CIFAR-10 and ImageNet photos. A second call goes on where one stopped.
+gpu-experiments: install
+	bash -c 'time $(BIN)/python train.py dataset=cifar10 data_dir=$(DATA) output_dir=outputs/gpu/cifar10'
+	$(BIN)/python -m benchmarks loop --guard outputs/gpu/cifar10/guard --device cuda
+	$(BIN)/python train.py dataset=cifar10 data_dir=$(DATA) experiment=hardened classifier=cifar10_hardened_large output_dir=outputs/gpu/hardened
+	$(BIN)/python evaluate.py guard=outputs/gpu/hardened/guard data_dir=$(DATA) suite=adaptive limit=1000
+	$(BIN)/python evaluate.py experiment=shuffle_paper dataset=imagenet data_dir=$(DATA)
+	$(BIN)/python train.py experiment=nss_paper dataset=cifar10 data_dir=$(DATA)

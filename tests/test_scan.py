@@ -39,9 +39,10 @@ def rows_of(path):
 @pytest.fixture
 def here(fused_guard, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Guard(**fused_guard.parts() | {"about": {"class_names": [f"={digit}" for digit in range(10)]}}).save(
-        "guard"
-    )
+    Guard(
+        **fused_guard.parts()
+        | {"about": {"class_names": [f"={digit}" for digit in range(10)], "file_gain": 2}}
+    ).save("guard")
 
 
 def test_scan_gives_the_guards_verdicts_and_goes_on_past_bad_files(here, fused_guard, digits, capsys):
@@ -122,7 +123,8 @@ def test_purify_never_overwrites_and_never_collides(here, crops, fused_guard, di
         assert advsieve("purify", "b", "--output", "b/clean", "--guard", "guard", *more) == status
     assert sorted(path.name for path in Path("b/clean").iterdir()) == ["X.png", "digit.png"]
     assert torch.equal(
-        to_uint8(read_image("b/clean/digit.png")), to_uint8(fused_guard.purify(digits[0][:1])[0])
+        to_uint8(read_image("b/clean/digit.png")),
+        to_uint8(denoise(digits[0][:1], 2 * fused_guard.purifier.thresholds(digits[0][:1]))[0]),
     )
     assert advsieve("purify", "b", "--output", "c", "--sigma", "25") == 2 and not Path("c").exists()
 

@@ -55,12 +55,12 @@ def _purifier(options: Namespace) -> Callable[[Tensor], Tensor]:
     guard = open_guard(options)
     if (purifier := guard.purifier) is None:
         raise InputError(f"The guard in {options.guard} has no purifier. Use --sigma instead.")
-    channels = (guard.image_shape or [3])[0]
+    channels, gain = (guard.image_shape or [3])[0], guard.about.get("file_gain", 1)
 
     def purified(image: Tensor) -> Tensor:
         # A grey guard's one λ serves every channel of a colour picture, and the other way round.
         lam = purifier.thresholds(conformed(image, (channels, *image.shape[1:]))[None])  # type: ignore[operator]
-        return purifier.apply_thresholds(image[None], lam[:, : len(image)])[0]  # type: ignore[operator]
+        return purifier.apply_thresholds(image[None], gain * lam[:, : len(image)])[0]  # type: ignore[operator]
 
     return purified
 

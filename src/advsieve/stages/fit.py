@@ -14,7 +14,7 @@ from advsieve.loops.runtime import Runtime
 from advsieve.stages.detector import calibrate, fit_detector
 from advsieve.stages.labels import PurifierPlan, label_lambdas
 from advsieve.stages.recovery import RecoveryPlan, fit_recovery
-from advsieve.stages.regressor import RegressorPlan, fit_purifier
+from advsieve.stages.regressor import RegressorPlan, best_gain, fit_purifier
 
 _CURVE_IMAGES = 1000
 _SAMPLE = 300
@@ -55,6 +55,11 @@ def fit_guard(
         about["lambda_sample"] = torch.stack([labels.lam[:_SAMPLE], predicted], dim=2).flatten(0, 1).tolist()
         about |= {"lambda_pairs": len(labels.lam), "lambda_pairs_repaired": int(labels.repaired.sum())}
         if repair.recovery is not None:
+            # Purified files go to the bare classifier, which needs the stronger filtering.
+            stronger = [each / gains[0] for each in _GAINS]
+            about["file_gain"] = best_gain(
+                runtime, classifier, purifier, labels.rows(slice(_SAMPLE)), stronger
+            )
             watched = labels.attacked[:_CURVE_IMAGES], labels.label[:_CURVE_IMAGES]
             recovery = fit_recovery(
                 runtime, classifier, purifier, repair.recovery, attack.budget, train, watched

@@ -58,7 +58,7 @@ def fit_purifier(
     learner = RegressorModule("regressor", network, regressor.training, runtime.log)
     fit(runtime, learner, (train.attacked, train.lam), (validation.attacked, validation.lam))
     purifier = AdaptiveBm3d(network, max(grid), plan.profile, plan.backend).eval()
-    purifier.amplify(gains[0] if len(gains) == 1 else _best_gain(runtime, classifier, purifier, train, gains))
+    purifier.amplify(gains[0] if len(gains) == 1 else best_gain(runtime, classifier, purifier, train, gains))
 
     best = _best_constant(runtime, classifier, train, grid, plan.profile)
     choices = {
@@ -84,7 +84,7 @@ def fit_purifier(
 
 
 @torch.no_grad()
-def _best_gain(
+def best_gain(
     runtime: Runtime,
     classifier: nn.Module,
     purifier: AdaptiveBm3d,
