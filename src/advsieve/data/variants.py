@@ -73,5 +73,5 @@ def unfamiliar(images: Tensor, seed: int) -> Tensor:
 def _changed(images: Tensor, changes: Sequence[Change], seed: int, purpose: str) -> Tensor:
     pairs = zip(images, image_generators(images, seed, purpose), strict=True)
     return torch.stack(
-        [to_uint8(changes[each.integers(len(changes))](image / 255, each)) for image, each in pairs]
+        [to_uint8(changes[int(each.integers(len(changes)))](image / 255, each)) for image, each in pairs]
     )
