@@ -69,8 +69,9 @@ def test_the_fused_guard_catches_faint_attacks_in_eight_passes(fused_guard, digi
     assert fused_guard(digits[0][:500]).flagged.float().mean() < 0.06
     calls = []
     with digit_net.register_forward_hook(lambda _, inputs, __: calls.append(len(inputs[0]))):
-        fused_guard(images[:5])
-    assert sum(calls) == 8 * 5
+        flagged = fused_guard(images[:5]).flagged
+    # A flagged image's last pass is the recovery classifier's.
+    assert sum(calls) + flagged.sum() == 8 * 5
 
 
 def test_grey_stored_as_colour_is_not_flagged_for_that(photo):

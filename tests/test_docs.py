@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[1]
     [
         ("nss_and_bm3d", "(features[1, :2] > features[0, :2]).all() and psnr.argmax() == 2"),
         ("shuffledetect", "labels[1, 0] == 859 and scores[0] < scores[1] == 1"),
-        ("your_own_model", "false_alarms < 0.08 and caught > 0.6 and aware.undetected_error_rate > 0.3"),
+        ("your_own_model", "false_alarms < 0.08 and caught > 0.8 and aware.undetected_error_rate > 0.3"),
     ],
 )
 def test_the_notebooks_show_what_they_say(notebook, claim):

@@ -111,7 +111,11 @@ def _moves(name: str, traits: Traits, effort: Effort, substitute: nn.Module | No
         "orthogonal": [(gated, Climb("orthogonal", steps, careful))],
         "features": [(gated, Climb("features", steps, 0.2, signed=False))],
         "rivals": [(True, Climb("joint", steps, rival_step, rival_signed, rival=rank)) for rank in ranks],
-        "restarts": [(True, Climb("label", -(-steps // 2), 1.0, rival=rank, restart=True)) for rank in ranks],
+        # Without a gradient these would be mere noise, and pass for white-box successes.
+        "restarts": [
+            (traits.classifier.bpda_gradient, Climb("label", -(-steps // 2), 1.0, rival=rank, restart=True))
+            for rank in ranks
+        ],
         "exact": [(bool(traits.purifier_gradient), Climb("joint", steps, 0.5, route="exact"))],
         "grey": [(True, blackbox.grey)],
         "noise": [(True, blackbox.noise)],
