@@ -168,3 +168,16 @@ def test_edited_code_of_the_users_misses_the_cache(tmp_path, monkeypatch):
     edited = fingerprint(network)
     network.temperature = 2
     assert len({before, edited, fingerprint(network)}) == 3
+
+
+@pytest.mark.parametrize(
+    ("sent", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
+def test_signals_stop_a_stage_as_they_would_any_program(digit_splits, sent, raised):
+    data, network = digit_splits.train.load(64)[1:], build_classifier((1, 28, 28), 10, (4, 8), None, 0)
+    runtime = Runtime("cpu", precision="32-true", progress=False, log=lambda _: signal.raise_signal(sent))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(raised) as stopped:
+        train_classifier(runtime, network, Recipe(3, 32, 0.1), data, data)
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert getattr(stopped.value, "code", 143) == 143

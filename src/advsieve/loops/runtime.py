@@ -1,6 +1,7 @@
 """Where and how loops run."""
 
 import logging
+import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -116,7 +117,24 @@ class Runtime:
                 )
             except (MisconfigurationException, ValueError) as error:
                 raise InputError(f"{error} Change the trainer settings.") from error
-            yield trainer
+            with _plain_signals(trainer):
+                yield trainer
+
+
+@contextmanager
+def _plain_signals(trainer: Trainer) -> Iterator[None]:
+    """Lightning exits on Ctrl-C, even in a notebook. After SIGTERM it exits with 0, or carries on."""
+    on_interrupt = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    except SystemExit as stopped:
+        if isinstance(stopped.__context__, KeyboardInterrupt):
+            signal.signal(signal.SIGINT, on_interrupt)
+            raise KeyboardInterrupt from None
+        if not trainer.received_sigterm:
+            raise
+    if trainer.received_sigterm:
+        sys.exit(128 + signal.SIGTERM)
 
 
 class _Progress(Callback):
