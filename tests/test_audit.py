@@ -239,3 +239,8 @@ def test_bad_input(digit_guard, digits):
     ]:
         with pytest.raises(InputError, match=message):
             audit(digit_guard, digits[0][:2], digits[1][:2], **options)
+
+
+def test_the_quick_attacks_break_the_fused_guard_on_digits(fused_guard, digits):
+    result = audit(fused_guard, digits[0][:20], digits[1][:20], EPS, attacks=("joint",), **SHORT)
+    assert result.undetected_error_rate >= 0.9

@@ -3,7 +3,6 @@
 from itertools import product
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from advsieve.adaptive.blackbox import random_corners
@@ -14,6 +13,7 @@ from advsieve.adaptive.traits import probe
 from advsieve.attacks.budget import Budget
 from advsieve.classify import in_batches, logits_of
 from advsieve.guard import Guard
+from advsieve.ops.residuals import contrast
 
 _INNER_POINTS = 32
 # The boundary lies this far from the inner points towards the planted one, so chance rarely crosses it.
@@ -53,8 +53,7 @@ def _plant(guard: Guard, image: Tensor, budget: Budget, generator: torch.Generat
     """A guard that gives class 0 to the image and to noise about it, but 1 to one unflagged point."""
     noise = random_corners(budget, image.expand(_INNER_POINTS, -1, -1, -1), generator) - image
     # Noise that the detector catches may still pass where the image has contrast of its own.
-    contrast = F.max_pool2d(image, 3, 1, 1) + F.max_pool2d(-image, 3, 1, 1)
-    for scale, where in product((1, 1 / 2, 1 / 4, 1 / 8), (torch.ones_like(image), contrast)):
+    for scale, where in product((1, 1 / 2, 1 / 4, 1 / 8), (torch.ones_like(image), contrast(image))):
         points = budget.round_within(image, image + scale * where * noise) / 255
         if not guard(points[-1:]).flagged:
             break

@@ -11,9 +11,12 @@ from advsieve.adaptive.blackbox import random_corners
 from advsieve.adaptive.ledger import Ledger
 from advsieve.adaptive.standin import Route, StandIn, label_margin, unit
 from advsieve.attacks.pgd import gradient_of, log_odds_against
+from advsieve.ops.residuals import contrast
 
 _MOMENTUM = 0.6
 _REWEIGHT = 1.3
+# With less of an image flat than this, leaving those regions alone would only repeat the plain attack.
+_LEAST_FLAT = 0.1
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Climb:
 
     `rival` aims at the n-th likeliest wrong class. Unsigned steps leave less noise for a detector to see.
     `restart` starts from random noise and steers by the gradient's signs alone, which no squashing of the
-    pixels can hide.
+    pixels can hide. `textured` leaves flat regions alone, where a detector sees the faintest change.
     """
 
     rule: Literal["label", "joint", "selective", "orthogonal", "features"]
@@ -38,10 +41,14 @@ class Climb:
     route: Route = "slip"
     rival: int | None = None
     restart: bool = False
+    textured: bool = False
 
     def __call__(self, ledger: Ledger, stand_in: StandIn) -> None:
         for rows in ledger.open_batches(self.route):
-            self._climb(ledger, stand_in, rows)
+            if self.textured:
+                rows = rows[(contrast(ledger.clean[rows]) == 0).float().mean((1, 2, 3)) > _LEAST_FLAT]
+            if len(rows):
+                self._climb(ledger, stand_in, rows)
 
     def _climb(self, ledger: Ledger, stand_in: StandIn, rows: Tensor) -> None:
         budget, clean = ledger.budget, ledger.clean[rows]
@@ -49,6 +56,7 @@ class Climb:
         current, best, velocity = clean.clone(), clean.clone(), torch.zeros_like(clean)
         if self.restart:
             current = random_corners(budget, clean, stand_in.generator)
+        free = contrast(clean) > 0
         merit, earlier_merit = clean.new_full((2, len(rows)), -torch.inf)
         weight, next_offer = torch.ones_like(merit), torch.zeros_like(rows)
         live = torch.arange(len(rows), device=rows.device)
@@ -73,6 +81,8 @@ class Climb:
             next_offer[live[ready]] = step + 2 + step // 2
 
             weight[live] *= _REWEIGHT ** ((fooling > 0).float() - (passing >= 0).float())
+            if self.textured:
+                to_fool, to_pass = unit(to_fool * free[live]), unit(to_pass * free[live])
             direction = self._direction(fooling, to_fool, passing, to_pass, weight[live])
             keep = 0 if self.rule in ("selective", "orthogonal") else _MOMENTUM
             velocity[live] = keep * velocity[live] + unit(

@@ -104,7 +104,10 @@ def _moves(name: str, traits: Traits, effort: Effort, substitute: nn.Module | No
     careful = 0.5 if traits.score_noise else 0.15
     ranks = range(1, min(effort.rivals, traits.classes - 1) + 1)
     moves: dict[str, list[tuple[bool, Move]]] = {
-        "joint": [(gated, Climb("joint", steps, careful, signed=False))],
+        "joint": [
+            (gated, Climb("joint", steps, 0.3, signed=False, textured=True)),
+            (gated, Climb("joint", steps, careful, signed=False)),
+        ],
         "pgd": [(True, Climb("label", steps, 1.0))],
         "bpda": [(purified, Climb("joint", steps, 0.5, route="bpda"))],
         "selective": [(gated, Climb("selective", steps, careful))],

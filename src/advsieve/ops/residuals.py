@@ -53,3 +53,8 @@ def surprise(residual: Tensor) -> Tensor:
     variance = F.avg_pool2d(residual.square(), _WINDOW, 1, _WINDOW // 2, count_include_pad=False)
     weighted = residual / (variance + _VARIANCE_FLOOR)
     return weighted / (weighted.square().mean((1, 2, 3), keepdim=True) + 1e-4).sqrt()
+
+
+def contrast(images: Tensor) -> Tensor:
+    """The range of each pixel's 3×3 neighbourhood."""
+    return F.max_pool2d(images, 3, 1, 1) + F.max_pool2d(-images, 3, 1, 1)
