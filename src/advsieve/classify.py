@@ -1,6 +1,6 @@
 """Calling a network that someone else owns: in eval mode, on its device, in batches that fit."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 
@@ -53,3 +53,17 @@ def predict(classifier: nn.Module, images: Tensor) -> Tensor:
     with evaluating(classifier):
         labels = in_batches(lambda batch: logits_of(classifier, batch.to(device)).argmax(1), images)
     return labels.to(images.device)
+
+
+def margin_against(logits: Tensor, labels: Tensor) -> Tensor:
+    """The best other logit less the label's: above 0 where the label loses."""
+    others = logits.scatter(1, labels[:, None], -torch.inf).amax(1)
+    return others - logits.gather(1, labels[:, None])[:, 0]
+
+
+@torch.no_grad()
+def class_count(classifier: nn.Module, shape: Sequence[int]) -> int:
+    """How many logits it gives a C×H×W image."""
+    with evaluating(classifier):
+        blank = torch.zeros(2, *shape, device=device_of(classifier, torch.device("cpu")))
+        return logits_of(classifier, blank).shape[1]

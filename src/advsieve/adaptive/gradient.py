@@ -56,7 +56,7 @@ class Climb:
         current, best, velocity = clean.clone(), clean.clone(), torch.zeros_like(clean)
         if self.restart:
             current = random_corners(budget, clean, stand_in.generator)
-        free = contrast(clean) > 0
+        free = contrast(clean) > 0 if self.textured else None
         merit, earlier_merit = clean.new_full((2, len(rows)), -torch.inf)
         weight, next_offer = torch.ones_like(merit), torch.zeros_like(rows)
         live = torch.arange(len(rows), device=rows.device)
@@ -81,7 +81,7 @@ class Climb:
             next_offer[live[ready]] = step + 2 + step // 2
 
             weight[live] *= _REWEIGHT ** ((fooling > 0).float() - (passing >= 0).float())
-            if self.textured:
+            if free is not None:
                 to_fool, to_pass = unit(to_fool * free[live]), unit(to_pass * free[live])
             direction = self._direction(fooling, to_fool, passing, to_pass, weight[live])
             keep = 0 if self.rule in ("selective", "orthogonal") else _MOMENTUM

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from advsieve.adaptive.traits import Traits, surrogate_of
-from advsieve.attacks.pgd import gradient_of, margin_against
+from advsieve.attacks.pgd import gradient_of
+from advsieve.classify import margin_against
 from advsieve.detectors import Detector
 from advsieve.guard import Guard
 from advsieve.ops.bpda import with_identity_gradient

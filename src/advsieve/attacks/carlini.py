@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from advsieve.attacks.budget import Budget
-from advsieve.attacks.pgd import gradients_of, margin_against
-from advsieve.classify import logits_of
+from advsieve.attacks.pgd import gradients_of
+from advsieve.classify import logits_of, margin_against
 from advsieve.errors import InputError
 
 _MOMENTUM = 0.7

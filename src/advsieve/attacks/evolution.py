@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from advsieve.attacks.budget import Budget
-from advsieve.attacks.pgd import log_odds_against, margin_against
-from advsieve.classify import in_batches, logits_of
+from advsieve.attacks.pgd import log_odds_against
+from advsieve.classify import in_batches, logits_of, margin_against
 from advsieve.errors import InputError
 
 _TILES = (16, 32, 48)

@@ -23,12 +23,6 @@ def log_odds_against(logits: Tensor, labels: Tensor) -> Tensor:
     return others - logits.gather(1, labels[:, None])[:, 0]
 
 
-def margin_against(logits: Tensor, labels: Tensor) -> Tensor:
-    """The best other logit less the label's: above 0 where the label loses."""
-    others = logits.scatter(1, labels[:, None], -torch.inf).amax(1)
-    return others - logits.gather(1, labels[:, None])[:, 0]
-
-
 def gradient_of(function: Callable[[Tensor], Tensor], images: Tensor) -> tuple[Tensor, Tensor | None]:
     """A function's per-image values, and their gradient if it has one."""
     # Both switches are needed inside Lightning's evaluation loop.

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from advsieve.attacks.budget import Budget
-from advsieve.attacks.pgd import margin_against
-from advsieve.classify import logits_of
+from advsieve.classify import logits_of, margin_against
 from advsieve.errors import InputError
 
 _DRAWN_AT_ONCE = 100

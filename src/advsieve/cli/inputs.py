@@ -3,11 +3,10 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from advsieve.calibration import images_needed
-from advsieve.classify import device_of, evaluating, logits_of
+from advsieve.classify import class_count
 from advsieve.cli.settings import GivenClassifier, Settings
 from advsieve.data.folder import PictureFolder
 from advsieve.data.imagenet import SHAPE, imagenet_names
@@ -95,12 +94,9 @@ def _shape_for(settings: Settings, classifier: nn.Module, folder: PictureFolder)
     return settings.dataset.channels or channels, *size
 
 
-@torch.no_grad()
 def _class_count(classifier: nn.Module, shape: Sequence[int]) -> int:
     try:
-        with evaluating(classifier):
-            blank = torch.zeros(2, *shape, device=device_of(classifier, torch.device("cpu")))
-            return logits_of(classifier, blank).shape[1]
+        return class_count(classifier, shape)
     except (RuntimeError, AssertionError) as error:
         raise InputError(
             f"The classifier fails on images of C×H×W = {tuple(shape)} ({str(error).splitlines()[0][:100]}). "

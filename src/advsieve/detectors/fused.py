@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from advsieve.classify import in_batches
+from advsieve.classify import in_batches, margin_against
 from advsieve.detectors.base import ClassifierDetector
 from advsieve.errors import InputError
 from advsieve.images import as_images
@@ -126,7 +126,7 @@ def _response(logits: Tensor, viewed: Tensor) -> Tensor:
     top = logits.topk(2).indices
     change = viewed - logits
     first, second = (change.gather(1, top) - change.mean(1, keepdim=True)).unbind(1)
-    margin = viewed.gather(1, top[:, :1])[:, 0] - viewed.scatter(1, top[:, :1], -torch.inf).amax(1)
+    margin = -margin_against(viewed, top[:, 0])
     size, lead = _spread(change), first - second
     return torch.stack(
         [margin.asinh(), (2 * first).asinh(), (2 * lead).asinh(), size.log(), lead / size], dim=1

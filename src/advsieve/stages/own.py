@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from advsieve.attacks.budget import Budget
 from advsieve.attacks.pgd import Pgd
 from advsieve.calibration import images_needed
-from advsieve.classify import device_of, evaluating, logits_of
+from advsieve.classify import class_count, device_of
 from advsieve.data.splits import FEWEST_TO_FIT
 from advsieve.detectors import Detector
 from advsieve.errors import InputError
@@ -70,10 +70,8 @@ def fit_own_guard(
 def repair_plan(classifier: nn.Module, images: Tensor, purifier: PurifierPlan | None = None) -> RepairPlan:
     """How to learn the repair from these few uint8 images. `purifier` gives its settings, less the sizes."""
     count, channels, height, width = images.shape
-    with evaluating(classifier), torch.no_grad():
-        classes = logits_of(classifier, images[:1].to(device_of(classifier, images.device)) / 255).shape[1]
     # With few images of each class, fine-tuning would forget more than it learns.
-    recovers = count >= _IMAGES_PER_CLASS * classes
+    recovers = count >= _IMAGES_PER_CLASS * class_count(classifier, images.shape[1:])
     batch_size = 32 if height * width <= 64**2 else 8
     recovery = RecoveryPlan(count, Recipe(10, batch_size, 0.01, one_cycle=True)) if recovers else None
     purifier = purifier or PurifierPlan(10_000, eps_scales=(0.5, 1.0), grid=None)
