@@ -212,8 +212,7 @@ class Bench:
         for name, images in (
             {"clean": clean} | {name: each[0][each[1]] for name, each in attacked.items()}
         ).items():
-            labels = detector.shuffled_labels(images)
-            rows.append([name, *sequential_cells(labels[:, 1:] != labels[:, :1])])
+            rows.append([name, *sequential_cells(detector.votes(images))])
         yield Table("sequential", "Stopping early", ["images", "passes", "times fewer", "same verdict"], rows)
 
 

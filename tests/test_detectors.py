@@ -1,5 +1,6 @@
 import copy
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -135,9 +136,24 @@ def test_variants_belong_to_the_image(crops):
 def test_squeezers(crops):
     assert fewer_bits(torch.tensor([0.1, 0.4, 0.6]), 2).tolist() == pytest.approx([0, 1 / 3, 2 / 3])
     assert np.array_equal(median_2x2(crops), ndimage.median_filter(crops, (1, 1, 2, 2), mode="reflect"))
-    edge = torch.zeros(1, 3, 24, 24)
-    edge[..., 12:] = 0.8
-    assert (non_local_means(edge + torch.randn_like(edge) * 2 / 255) - edge).std() < 0.7 / 255
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_non_local_means_agrees_with_opencv(crops, channels):
+    noisy = to_uint8((crops + torch.randn_like(crops) * 3 / 255).clamp(0, 1))[:, :channels]
+    pictures = noisy.flip(1).permute(0, 2, 3, 1).contiguous().numpy()
+    theirs = [
+        cv2.fastNlMeansDenoisingColored(each, None, 4, 4, 3, 11)
+        if channels == 3
+        else cv2.fastNlMeansDenoising(each, None, 4, 3, 11)[..., None]
+        for each in pictures
+    ]
+    theirs = torch.from_numpy(np.stack(theirs)).permute(0, 3, 1, 2).flip(1).float()
+    # OpenCV rounds to 8 bits in CIELAB, and mirrors the border.
+    gap, change = (
+        (each - theirs)[..., 6:-6, 6:-6].std() for each in (255 * non_local_means(noisy / 255), noisy)
+    )
+    assert gap < (1.2 if channels == 3 else 0.4) and gap < change / 2
 
 
 def test_the_comparison_defences_inputs():

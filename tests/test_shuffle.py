@@ -141,3 +141,24 @@ def test_the_papers_measures():
     assert (
         t_optimal(clean, attacked, 0.51) == 3 and t_optimal(votes("nnnnnnnn"), votes("nnnnyyyy"), 0.51) == 7
     )
+
+
+class Brittle(torch.nn.Module):
+    """Its logits are small differences of large sums, which bfloat16 loses."""
+
+    def __init__(self, offset):
+        super().__init__()
+        self.linear, self.offset = torch.nn.Linear(3 * 32 * 32, 40), offset
+
+    def forward(self, images):
+        return self.linear(images.flatten(1) + self.offset) - self.offset * self.linear.weight.sum(1)
+
+
+@pytest.mark.parametrize(("offset", "least", "most"), [(0, 0.01, 0.3), (200, 0.9, 1)])
+def test_half_precision_casts_the_same_votes(offset, least, most, monkeypatch):
+    monkeypatch.setattr("advsieve.screening.has_bfloat16", lambda device: True)
+    network, images, exact = Brittle(offset), torch.rand(8, 3, 32, 32), []
+    wanted = ShuffleDetect(network, seed=0, half=False).votes(images)
+    network.linear.register_forward_hook(lambda *call: exact.append(len(call[2]) * (call[2].itemsize == 4)))
+    assert torch.equal(ShuffleDetect(network, seed=0).votes(images), wanted)
+    assert 0 < wanted.float().mean() < 1 and least <= (sum(exact) - 8) / 800 <= most

@@ -16,17 +16,13 @@ def test_the_shuffle_paper(tmp_path):
     found = tables(tmp_path)
     with (tmp_path / "votes.csv").open() as file:
         votes = [row["votes"].count("y") for row in csv.DictReader(file) if row["attack"] == "deepfool"]
-    assert found["resnet50_success"]["deepfool"] == {
-        "images": "deepfool",
-        "ours": "100.0%",
-        "paper, Table 2": "92.0%",
-    }
+    assert found["success"]["deepfool"] == {"images": "deepfool", "resnet50": "100.0%", "paper": "92.0%"}
     assert percent(found["resnet50_flagged"]["deepfool"]["R = 0.51"]) == 50 * sum(
         count >= 3 for count in votes
     )
     # It fails, so the 35% rule keeps it out of the other tables.
     assert (
-        found["resnet50_success"]["pgd_l1_targeted"]["ours"] == "0.0%"
+        found["success"]["pgd_l1_targeted"]["resnet50"] == "0.0%"
         and "pgd_l1_targeted" not in found["resnet50_flagged"]
     )
 

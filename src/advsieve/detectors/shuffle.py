@@ -18,6 +18,7 @@ from advsieve.ops.shuffle import draw_permutations, permutations_available, shuf
 from advsieve.ops.stopping import votes_to_cast
 from advsieve.ops.table_a3 import table_a3
 from advsieve.randomness import image_generators
+from advsieve.screening import Screen
 
 MAX_GRID, MAX_SHUFFLES = 64, 10_000
 _SURROGATE_SHUFFLES = 3
@@ -26,6 +27,15 @@ _SURROGATE_SHUFFLES = 3
 def votes_needed(shuffles: int, ratio: float) -> int:
     # As a decimal fraction, since 100 × 0.57 falls short of 57 in binary.
     return max(1, math.floor(shuffles * Fraction(str(ratio))))
+
+
+def _views(
+    batch: Tensor, permutations: Tensor, pairs: Tensor | None = None
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Batches of shuffled images and their sources, for these (image, round) pairs or for all."""
+    pairs = torch.ones_like(permutations[..., 0]).nonzero() if pairs is None else pairs
+    for image, turn in (chunk.T for chunk in pairs.split(batch_size_for(batch))):
+        yield shuffle_patches(batch[image], permutations[image, turn]), image
 
 
 class ShuffleDetect(ClassifierDetector):
@@ -37,6 +47,8 @@ class ShuffleDetect(ClassifierDetector):
 
     With an `error_rate`, voting stops once the chance that the rest would change the paper's verdict is at
     most that, and the score is the share of the votes cast.
+
+    With `half`, clear votes are taken in bfloat16 where that is faster, and only close ones in float32.
     """
 
     def __init__(
@@ -49,6 +61,7 @@ class ShuffleDetect(ClassifierDetector):
         seed: int | None = None,
         turn: bool = False,
         error_rate: float = 0.0,
+        half: bool = True,
     ) -> None:
         super().__init__(classifier)
         if not 2 <= grid <= MAX_GRID:
@@ -64,8 +77,8 @@ class ShuffleDetect(ClassifierDetector):
         if not 0 <= error_rate < 0.5:
             raise InputError(f"error_rate must be from 0 to below 0.5, not {error_rate}. For 2% use 0.02.")
         self.shuffles, self.grid, self.ratio, self.fixed = shuffles, grid, ratio, fixed
-        self.turn, self.error_rate = turn, error_rate
-        names = ("shuffles", "grid", "ratio", "fixed", "turn", "error_rate")
+        self.turn, self.error_rate, self.half = turn, error_rate, half
+        names = ("shuffles", "grid", "ratio", "fixed", "turn", "error_rate", "half")
         self.config = {name: getattr(self, name) for name in names}
         self.reseed(secrets.randbits(128) if seed is None else seed)
 
@@ -88,14 +101,21 @@ class ShuffleDetect(ClassifierDetector):
         needed = int((shares <= threshold).sum())
         return self._count_votes(images, needed)[0] >= needed
 
-    @torch.no_grad()
+    def votes(self, images: Tensor) -> Tensor:
+        """N×shuffles: whether each shuffle changes the image's label."""
+        tables = []
+        for batch, permutations in self._batches(images):
+            screen = Screen(self.classifier, batch, self.half)
+            tables += [screen.changed(*each) for each in _views(batch, permutations)]
+        return torch.cat(tables).view(-1, self.shuffles).to(images.device)
+
     def shuffled_labels(self, images: Tensor) -> Tensor:
         """N×(1 + shuffles): each image's label, and then its label after each shuffle."""
         tables = []
-        for batch, labels, permutations in self._batches(images):
-            pairs = torch.ones_like(permutations[..., 0]).nonzero()
-            shuffled = self._labels(batch, permutations, pairs).view(len(batch), -1)
-            tables.append(torch.cat([labels[:, None], shuffled], dim=1))
+        for batch, permutations in self._batches(images):
+            labels = predict(self.classifier, batch)
+            shuffled = torch.cat([predict(self.classifier, each) for each, _ in _views(batch, permutations)])
+            tables.append(torch.cat([labels[:, None], shuffled.view(len(batch), -1)], dim=1))
         return torch.cat(tables).to(images.device)
 
     def surrogate(self, images: Tensor) -> Tensor:
@@ -105,7 +125,8 @@ class ShuffleDetect(ClassifierDetector):
         """
         scores = []
         with evaluating(self.classifier):
-            for batch, labels, permutations in self._batches(images):
+            for batch, permutations in self._batches(images):
+                labels = predict(self.classifier, batch)
                 if self.fixed:
                     picked = image_generators(batch[:1], self._seed, "pick")[0].permutation(self.shuffles)
                     permutations = permutations[:, picked]
@@ -119,8 +140,8 @@ class ShuffleDetect(ClassifierDetector):
                 scores.append((logits.argmax(1) != labels[:, None]).float().mean(1) + (loss - loss.detach()))
         return torch.cat(scores).to(images.device)
 
-    def _batches(self, images: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Images on the classifier's device, with their labels and N×shuffles×grid² permutations."""
+    def _batches(self, images: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Images on the classifier's device, with their N×shuffles×grid² permutations."""
         images = as_images(images)
         device = device_of(self.classifier, images.device)
         for batch in images.split(batch_size_for(images)) if len(images) else ():
@@ -131,21 +152,15 @@ class ShuffleDetect(ClassifierDetector):
             else:
                 drawn = (draw_permutations(each, self.grid, self.shuffles, self.turn) for each in generators)
                 orders = torch.stack(list(drawn))
-            batch = batch.to(device)
-            yield batch, predict(self.classifier, batch), orders.to(device)
-
-    def _labels(self, batch: Tensor, permutations: Tensor, pairs: Tensor) -> Tensor:
-        """The label for each (image, round) pair."""
-        chunks = (chunk.T for chunk in pairs.split(batch_size_for(batch)))
-        views = (shuffle_patches(batch[image], permutations[image, turn]) for image, turn in chunks)
-        return torch.cat([predict(self.classifier, each) for each in views])
+            yield batch.to(device), orders.to(device)
 
     @torch.no_grad()
     def _count_votes(self, images: Tensor, needed: int | None) -> Tensor:
         """2×N: how many shuffles change each label, and how many were tried to know whether `needed` do."""
         counts = [torch.zeros(2, 0, dtype=torch.long)]
-        for batch, labels, permutations in self._batches(images):
-            votes, cast = torch.zeros_like(labels), torch.zeros_like(labels)
+        for batch, permutations in self._batches(images):
+            screen = Screen(self.classifier, batch, self.half)
+            votes, cast = torch.zeros_like(screen.labels), torch.zeros_like(screen.labels)
             rounds = torch.arange(self.shuffles, device=votes.device)
             while True:
                 more = self.shuffles - cast
@@ -156,7 +171,7 @@ class ShuffleDetect(ClassifierDetector):
                 pairs = torch.nonzero((rounds >= cast[:, None]) & (rounds < (cast + more)[:, None]))
                 if not len(pairs):
                     break
-                changed = self._labels(batch, permutations, pairs) != labels[pairs[:, 0]]
+                changed = torch.cat([screen.changed(*each) for each in _views(batch, permutations, pairs)])
                 votes.index_add_(0, pairs[:, 0], changed.long())
                 cast += more
             counts.append(torch.stack([votes, cast]).cpu())

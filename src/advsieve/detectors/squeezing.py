@@ -1,5 +1,7 @@
 """Feature Squeezing (Xu, Evans and Qi 2018)."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -34,5 +36,8 @@ class FeatureSqueezing(ClassifierDetector):
         squeezed = (
             with_identity_gradient(each, images) for each in (fewer_bits(plain, bits), non_local_means(plain))
         )
-        original, *others = (self.logits(each).softmax(1) for each in (images, median_2x2(images), *squeezed))
+        return self.distance(images, [median_2x2(images), *squeezed])
+
+    def distance(self, images: Tensor, copies: Sequence[Tensor]) -> Tensor:
+        original, *others = (self.logits(each).softmax(1) for each in (images, *copies))
         return (torch.stack(others) - original).abs().sum(2).amax(0)

@@ -20,6 +20,7 @@ from tqdm import tqdm
 
 from advsieve.classify import device_of
 from advsieve.errors import InputError
+from advsieve.screening import has_bfloat16
 from advsieve.store import Store
 
 # One process may work long while the others wait. A dead one is noticed by its closed connections.
@@ -32,7 +33,7 @@ def is_main_process() -> bool:
 
 @dataclass(frozen=True)
 class Runtime:
-    """`precision` is for training alone: judged attacks and verdicts are always float32."""
+    """`precision` is for training alone: judged attacks and verdicts do not depend on it."""
 
     accelerator: str = "auto"
     devices: int | list[int] = 1
@@ -79,16 +80,9 @@ class Runtime:
             print(message, file=sys.stderr, flush=True)
 
     def training_precision(self) -> str:
-        """bfloat16 only on hardware that has it, as elsewhere it is many times slower than float32."""
         if self.precision != "auto":
             return self.precision
-        if self.device_type == "cuda":
-            native = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-        else:
-            from llvmlite.binding import get_host_cpu_features
-
-            native = get_host_cpu_features().get("avx512bf16", False)
-        return "bf16-mixed" if native else "32-true"
+        return "bf16-mixed" if has_bfloat16(self.device_type) else "32-true"
 
     @property
     def half(self) -> bool:

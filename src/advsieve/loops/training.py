@@ -21,7 +21,10 @@ from advsieve.store import Tensors, fingerprint, packed
 
 @dataclass(frozen=True)
 class Recipe:
-    """SGD with momentum 0.9. `one_cycle` warms the rate up and anneals it; otherwise it is constant."""
+    """SGD with momentum 0.9. `one_cycle` warms the rate up and anneals it; otherwise it is constant.
+
+    `smoothing` is a classifier's label smoothing.
+    """
 
     epochs: int
     batch_size: int
@@ -30,15 +33,18 @@ class Recipe:
     weight_decay: float = 0.0
     shift: int = 0
     flip: bool = False
+    smoothing: float = 0.1
 
     def __post_init__(self) -> None:
         if (
             min(self.epochs, self.batch_size) < 1
             or not self.rate > 0
             or min(self.weight_decay, self.shift) < 0
+            or not 0 <= self.smoothing < 1
         ):
             raise InputError(
-                "Training needs epochs and batch_size of at least 1, a positive rate, and nothing negative."
+                "Training needs epochs and batch_size of at least 1, a positive rate, smoothing below 1, "
+                "and nothing negative."
             )
 
 
@@ -140,7 +146,7 @@ class Learner(LightningModule):
 
 class ClassifierModule(Learner):
     def measure(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        loss = F.cross_entropy(outputs, targets, label_smoothing=0.1)
+        loss = F.cross_entropy(outputs, targets, label_smoothing=self.recipe.smoothing)
         return {"loss": loss, "accuracy": (outputs.argmax(1) == targets).float().mean()}
 
 

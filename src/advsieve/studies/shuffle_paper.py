@@ -19,7 +19,7 @@ from advsieve.loops.runtime import Runtime
 from advsieve.loops.shards import map_shards
 from advsieve.ops.shuffle import shuffle_patches
 from advsieve.ops.table_a3 import table_a3
-from advsieve.report.shuffle_paper import Ballot, Poll
+from advsieve.report.shuffle_paper import Ballot, Poll, Votes
 from advsieve.report.votes import LEAST_SUCCESS
 from advsieve.stages.attack import attack_set, classify_set
 from advsieve.store import Tensors
@@ -82,56 +82,45 @@ def poll(
         raise InputError("The network gets none of the images right. Raise limit, and check the labels.")
     clean, labels = images[rows], labels[rows]
     targets = torch.tensor([CLASS_PAIRS[int(label)] for label in labels]) if plan.class_pairs else None
-    everyone = torch.ones_like(labels).bool()
-    ballots = {
-        "clean": _ballot(
-            runtime, plan, network, "clean", clean, labels, torch.full_like(labels, -1), everyone
-        )
-    }
+
+    def ballot(name: str, images: Tensor, targets: Tensor, succeeded: Tensor) -> Ballot:
+        if succeeded.float().mean() < LEAST_SUCCESS:
+            return Ballot(succeeded, None)
+        found = _vote(runtime, plan, network, name, images[succeeded], clean[succeeded])
+        return Ballot(succeeded, Votes(labels[succeeded], targets[succeeded], **found))
+
+    ballots = {"clean": ballot("clean", clean, torch.full_like(labels, -1), torch.ones_like(labels).bool())}
     for name, attack in attacks.items():
         made = attack_set(runtime, f"Attacking with {name}", attack, network, clean, labels, targets)
-        ballots[name] = _ballot(
-            runtime, plan, network, name, made.images, labels, made.targets, made.succeeded
-        )
+        ballots[name] = ballot(name, made.images, made.targets, made.succeeded)
         if plan.rounded and not attack.budget.rounded:
             stored = Budget(attack.budget.norm, attack.budget.eps).round_within(clean / 255, made.images)
             if torch.allclose(stored / 255, made.images, atol=1e-6):
                 continue
             given = classify_set(runtime, network, stored)
             survived = given == made.targets if attack.targeted else given != labels
-            ballots[f"{name}, 8-bit"] = _ballot(
-                runtime, plan, network, name, stored, labels, made.targets, survived
-            )
+            ballots[f"{name}, 8-bit"] = ballot(name, stored, made.targets, survived)
     return Poll(rows, ballots, _costs(runtime, plan, network, clean[:1]))
 
 
-def _ballot(
-    runtime: Runtime,
-    plan: ShufflePlan,
-    network: nn.Module,
-    name: str,
-    images: Tensor,
-    labels: Tensor,
-    targets: Tensor,
-    succeeded: Tensor,
-) -> Ballot:
-    if succeeded.float().mean() < LEAST_SUCCESS:
-        return Ballot(succeeded, labels, targets, None, None, None)
+def _vote(
+    runtime: Runtime, plan: ShufflePlan, network: nn.Module, name: str, images: Tensor, sources: Tensor
+) -> Tensors:
     detector, squeezing = ShuffleDetect(network, plan.shuffles, fixed="paper"), FeatureSqueezing(network)
     grids = [
         ShuffleDetect(network, 1, max(2, images.shape[2] // size), seed=runtime.seed) for size in plan.patches
     ]
 
-    def work(images: Tensor) -> Tensors:
+    def work(images: Tensor, sources: Tensor) -> Tensors:
         return {
-            "shuffled": detector.shuffled_labels(images),
+            "votes": detector.votes(images),
             "squeezing": squeezing.score(images),
+            "perfect_squeezing": squeezing.distance(as_images(images), [as_images(sources)]),
             "by_patch": torch.stack([each.shuffled_labels(images)[:, 1] for each in grids], dim=1),
         }
 
     cache = "votes", (plan.shuffles, plan.patches, runtime.seed)
-    found = map_shards(runtime, f"Voting on {name}", work, network, (images[succeeded],), cache)
-    return Ballot(succeeded, labels, targets, **found)
+    return map_shards(runtime, f"Voting on {name}", work, network, (images, sources), cache)
 
 
 @torch.no_grad()

@@ -1,0 +1,56 @@
+"""Whether altered images keep their labels, asked in bfloat16 first and in float32 for the close calls."""
+
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+
+from advsieve.classify import evaluating, logits_of, margin_against
+
+# A smaller network spends its time outside the arithmetic.
+_LEAST_WEIGHTS = 100_000
+# A call is close within this many of the image's own rounding errors, and this share of its largest logit.
+_ERRORS, _SHARE = 3, 1 / 64
+
+
+@cache
+def has_bfloat16(device_type: str) -> bool:
+    """Whether the hardware does it natively. Elsewhere it is many times slower than float32."""
+    if device_type == "cuda":
+        return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    from llvmlite.binding import get_host_cpu_features
+
+    return device_type == "cpu" and get_host_cpu_features().get("avx512bf16", False)
+
+
+class Screen:
+    """For a batch of images on the classifier's device. Without `half`, all is asked in float32.
+
+    Each image is classified in both precisions. That measures the rounding error, so a network that suffers
+    in bfloat16 has all its calls made again.
+    """
+
+    def __init__(self, classifier: nn.Module, images: Tensor, half: bool) -> None:
+        self.classifier = classifier
+        logits = self._logits(images)
+        self.labels = logits.argmax(1)
+        self.doubt: Tensor | None = None
+        large = sum(each.numel() for each in classifier.parameters()) >= _LEAST_WEIGHTS
+        if half and large and has_bfloat16(images.device.type):
+            error = (self._logits(images, half=True) - logits).abs().amax(1)
+            self.doubt = _ERRORS * error + _SHARE * logits.abs().amax(1)
+
+    def changed(self, altered: Tensor, sources: Tensor) -> Tensor:
+        """Whether each altered image has another label than the image that `sources` numbers."""
+        labels, logits = self.labels[sources], self._logits(altered, half=self.doubt is not None)
+        if self.doubt is not None:
+            # Negated, so that NaN counts as close.
+            close = ~(margin_against(logits, labels).abs() > self.doubt[sources])
+            if close.any():
+                logits[close] = self._logits(altered[close])
+        return logits.argmax(1) != labels
+
+    @torch.no_grad()
+    def _logits(self, images: Tensor, half: bool = False) -> Tensor:
+        with evaluating(self.classifier), torch.autocast(images.device.type, torch.bfloat16, enabled=half):
+            return logits_of(self.classifier, images).float()
