@@ -14,9 +14,13 @@ import pytest
 from commands import QUIET, ROOT, SHORT, SMALL, evaluate, read
 
 from advsieve import Guard
+from advsieve.adaptive.plan import Adaptive, Effort
+from advsieve.adaptive.study import StudyPlan
+from advsieve.attacks.budget import Budget
 from advsieve.loops.runtime import Runtime
 from advsieve.loops.training import Recipe
 from advsieve.stages.classifier import build_classifier, train_classifier
+from advsieve.stages.score import judge_adaptive
 from advsieve.store import Store, fingerprint
 
 CHEAP = ["dataset=mnist5k", "detector=shuffle", "detector.shuffles=3", *QUIET, *SHORT]
@@ -118,6 +122,52 @@ def test_a_dead_rank_ends_the_job_and_the_same_command_finishes_it(tmp_path, mon
     assert "Going on with the classifier network after epoch" in output and output.count("Guard:") == 1
     (record,) = tmp_path.glob("outputs/train/mnist5k/*/training.json")
     assert json.loads(record.read_text())["accuracy"]["value"] > 0.85
+
+
+def test_two_runs_at_once_on_one_cache_give_the_guard_of_one_alone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    command = (
+        ROOT / "train.py",
+        *QUIET,
+        *SMALL[:2],
+        "dataset.calibration=100",
+        "detector=nss",
+    )
+    twins = [start(*command, "output_dir=shared", XDG_CACHE_HOME=str(tmp_path / "both")) for _ in range(2)]
+    for each in twins:
+        finish(each)
+    finish(start(*command, "output_dir=alone", XDG_CACHE_HOME=str(tmp_path / "own")))
+    shared, lone = (Guard.load(f"{name}/guard") for name in ("shared", "alone"))
+    assert (fingerprint(shared), shared.threshold) == (fingerprint(lone), lone.threshold)
+    both, own = (
+        {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+        for folder in (tmp_path / name / "advsieve/stages" for name in ("both", "own"))
+    )
+    assert both == own and len(own) > 5
+
+
+def test_an_interrupted_audit_redoes_only_the_check_that_it_was_on(
+    digit_guard, digits, tmp_path, monkeypatch
+):
+    attack = Adaptive(Budget("linf", 0.2), Effort(("joint",), steps=3, study=2))
+    runtime, run, started = Runtime("cpu", progress=False, store=Store(tmp_path)), StudyPlan.run, []
+
+    def audit(runtime):
+        judged = judge_adaptive(runtime, "audit", attack, digit_guard, digits[0][:4], digits[1][:4])[0]
+        return judged.review.plain()
+
+    def die_in_the_fourth(plan, trial, device):
+        started.append(trial)
+        if len(started) == 4:
+            raise RuntimeError("killed")
+        return run(plan, trial, device)
+
+    unbroken = audit(replace(runtime, store=Store(None)))
+    monkeypatch.setattr(StudyPlan, "run", die_in_the_fourth)
+    with pytest.raises(RuntimeError, match="killed"):
+        audit(runtime)
+    assert audit(runtime) == unbroken
+    assert started[3] == started[4] and len(started) == len(set(started)) + 1 > 8
 
 
 def test_resumed_training_gives_the_same_weights(digit_splits, tmp_path):

@@ -158,7 +158,7 @@ class Brittle(torch.nn.Module):
 def test_half_precision_casts_the_same_votes(offset, least, most, monkeypatch):
     monkeypatch.setattr("advsieve.screening.has_bfloat16", lambda device: True)
     network, images, exact = Brittle(offset), torch.rand(8, 3, 32, 32), []
-    wanted = ShuffleDetect(network, seed=0, half=False).votes(images)
+    wanted = ShuffleDetect(network, seed=0, screened=False).votes(images)
     network.linear.register_forward_hook(lambda *call: exact.append(len(call[2]) * (call[2].itemsize == 4)))
     assert torch.equal(ShuffleDetect(network, seed=0).votes(images), wanted)
     assert 0 < wanted.float().mean() < 1 and least <= (sum(exact) - 8) / 800 <= most

@@ -13,6 +13,7 @@ defaults:
 
 leaderboard:
   audited: 100  # test images
+  matched: [nss, lid, fourier]  # also fitted on each attack itself, as published figures often are
   effort:
     attacks: [joint, pgd, selective, orthogonal]
     steps: 60

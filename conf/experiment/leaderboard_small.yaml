@@ -5,6 +5,8 @@ defaults:
   - _self_
 
 limit: 20
+dataset:
+  defence: 200
 attack:
   steps: 5
 suite:
@@ -16,6 +18,7 @@ suite:
     square: {queries: 20}
 leaderboard:
   audited: 4
+  matched: [fourier]
   effort:
     attacks: [joint]
     steps: 5

@@ -6,14 +6,12 @@ import torch
 from torch import Tensor
 
 from advsieve.adaptive.checks import Evidence, attack_checks, guard_checks, study_checks
-from advsieve.adaptive.plan import ATTACKS, Adaptive, Findings, attackers_seed
+from advsieve.adaptive.plan import ATTACKS, attackers_seed
 from advsieve.adaptive.standin import StandIn, label_margin
-from advsieve.adaptive.study import Study, study
+from advsieve.adaptive.study import Study
 from advsieve.adaptive.traits import Traits
 from advsieve.classify import in_batches
 from advsieve.guard import Guard
-
-_STUDY_PIXELS = 2**16
 
 
 class Review(NamedTuple):
@@ -43,27 +41,8 @@ class Review(NamedTuple):
 
 
 @torch.no_grad()
-def review(
-    guard: Guard,
-    traits: Traits,
-    images: Tensor,
-    labels: Tensor,
-    findings: Findings,
-    undetected: Tensor,
-    attack: Adaptive,
-    seed: int,
-) -> Review:
-    """`undetected` is the real guard's final verdict on the findings."""
-    budget, effort = attack.budget, attack.effort
-    worst, stand_in = findings.images / 255, StandIn(guard, traits, attackers_seed(seed))
-    fooled = label_margin(in_batches(lambda batch: stand_in.logits(batch, "slip"), worst), labels) > 0
-    passed = in_batches(stand_in.scores, worst) <= guard.threshold
-    pixels = images.shape[2] * images.shape[3]
-    few = max(4, _STUDY_PIXELS // pixels) if effort.study is None else effort.study
-    studied = (
-        study(guard, traits, images[:few], labels[:few], worst[:few], budget, effort, seed) if few else None
-    )
-    evidence = Evidence(
-        *(each.cpu() for each in (*findings[1:], undetected, (fooled & passed) == undetected))
-    )
-    return Review(traits, evidence, studied)
+def stand_in_verdict(guard: Guard, traits: Traits, images: Tensor, labels: Tensor, seed: int) -> Tensor:
+    """Which float images the attacker's stand-in takes for undetected errors."""
+    stand_in = StandIn(guard, traits, attackers_seed(seed))
+    fooled = label_margin(in_batches(lambda batch: stand_in.logits(batch, "slip"), images), labels) > 0
+    return fooled & (in_batches(stand_in.scores, images) <= guard.threshold)

@@ -67,6 +67,12 @@ class Traits:
     def random_labels(self) -> bool:
         return self.classifier.random or self.recovery.random or self.purifier_random
 
+    def unguarded(self) -> "Traits":
+        """Those of the bare classifier."""
+        return Traits(
+            self.classes, self.classifier, self.classifier, None, None, False, self.score_spread, 0.0
+        )
+
 
 def probe(guard: Guard, images: Tensor, labels: Tensor) -> Traits:
     images, labels = (column[: 16 if images.shape[2] <= 64 else 4] for column in (images, labels))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from advsieve.attacks.budget import Budget
-from advsieve.attacks.pgd import gradients_of
+from advsieve.attacks.pgd import required_gradient
 from advsieve.classify import logits_of, margin_against
 from advsieve.errors import InputError
 
@@ -42,7 +42,7 @@ class CarliniWagner:
     ) -> Tensor:
         def margins(points: Tensor) -> Tensor:
             against = margin_against(logits_of(target, points), labels.clone())
-            return (-against if self.targeted else against)[:, None]
+            return -against if self.targeted else against
 
         size = partial(torch.linalg.vector_norm, dim=(1, 2, 3), keepdim=True)
         current, best, velocity = images.clone(), images.clone(), torch.zeros_like(images)
@@ -50,7 +50,7 @@ class CarliniWagner:
         weight, least = torch.ones_like(nearest), nearest.clone()
         for step in range(self.steps):
             point = self.budget.as_stored(current)
-            margin, gradient = (each[:, 0] for each in gradients_of(margins, point))
+            margin, gradient = required_gradient(margins, point)
             lacking = (self.confidence - margin)[:, None, None, None]
             length = self.budget.length(point - images)
             closer = (lacking < 0) & (length < nearest)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from advsieve.attacks.budget import Budget
-from advsieve.attacks.pgd import gradients_of
+from advsieve.attacks.pgd import required_gradient
 from advsieve.classify import logits_of
 from advsieve.errors import InputError
 
@@ -47,7 +47,7 @@ class DeepFool:
         for _ in range(self.steps):
             if not len(live):
                 break
-            lead, normals = gradients_of(leads, current[live])
+            lead, normals = required_gradient(leads, current[live])
             nearest = (-lead / normals.flatten(2).norm(dim=2).clamp(min=1e-20)).argmin(1)
             rows = torch.arange(len(live), device=live.device)
             gap = -lead[rows, nearest] * (1 + self.overshoot) + 1e-4

@@ -24,31 +24,32 @@ def log_odds_against(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def gradient_of(function: Callable[[Tensor], Tensor], images: Tensor) -> tuple[Tensor, Tensor | None]:
-    """A function's per-image values, and their gradient if it has one."""
+    """A function's N or N×K values, and their N×C×H×W or N×K×C×H×W gradients if it has any."""
     # Both switches are needed inside Lightning's evaluation loop.
     with torch.inference_mode(False), torch.enable_grad():
         images = images.detach().clone().requires_grad_()
         values = function(images)
-        if not values.requires_grad:
-            return values, None
-        return values.detach(), torch.autograd.grad(values.sum(), images, allow_unused=True)[0]
-
-
-def gradients_of(function: Callable[[Tensor], Tensor], images: Tensor) -> tuple[Tensor, Tensor]:
-    """A classifier's N×K values and their N×K×C×H×W gradients, which it must have."""
-    with torch.inference_mode(False), torch.enable_grad():
-        images = images.detach().clone().requires_grad_()
-        values = function(images)
+        columns = values.reshape(len(images), -1).unbind(1) if values.requires_grad else ()
         gradients = [
-            torch.autograd.grad(column.sum(), images, retain_graph=True, allow_unused=True)[0]
-            for column in (values.unbind(1) if values.requires_grad else ())
+            torch.autograd.grad(each.sum(), images, retain_graph=each is not columns[-1], allow_unused=True)[
+                0
+            ]
+            for each in columns
         ]
     if not gradients or gradients[0] is None:
+        return values.detach(), None
+    return values.detach(), gradients[0] if values.ndim == 1 else torch.stack(gradients, dim=1)
+
+
+def required_gradient(function: Callable[[Tensor], Tensor], images: Tensor) -> tuple[Tensor, Tensor]:
+    """As `gradient_of`, for an attack that cannot do without."""
+    values, gradient = gradient_of(function, images)
+    if gradient is None:
         raise InputError(
             "The classifier has no gradient to attack. Remove any detach() or no_grad in it, "
             "or use advsieve.audit, which works round it."
         )
-    return values.detach(), torch.stack(gradients, dim=1)
+    return values, gradient
 
 
 @dataclass(frozen=True)
@@ -82,11 +83,11 @@ class Pgd:
                 logits = logits_of(target, current).float()
             # Cloned, since a tensor made in inference mode cannot be saved for the backward pass.
             against = log_odds_against(logits, labels.clone())
-            return (-against if self.targeted else against)[:, None]
+            return -against if self.targeted else against
 
         current, step = (images + start).clamp(0, 1), self.budget.radius * self.travel / self.steps
         step = self.stride or step
         for _ in range(self.steps):
-            gradient = gradients_of(loss, current)[1][:, 0]
+            gradient = required_gradient(loss, current)[1]
             current = self.budget.moved(images, current, step * self.budget.steepest(gradient))
         return current

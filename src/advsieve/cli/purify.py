@@ -3,7 +3,8 @@
 import sys
 import unicodedata
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from pathlib import Path
 
@@ -18,6 +19,11 @@ from advsieve.data.pictures import conformed
 from advsieve.errors import InputError
 from advsieve.files import write_atomically
 from advsieve.images import encode_image, read_image
+from advsieve.purifiers.adaptive_bm3d import AdaptiveBm3d
+
+_VALUES_AT_ONCE = 2**20
+# Each write waits for the disk, and these wait together.
+_WRITERS = 8
 
 
 def run(options: Namespace) -> int:
@@ -31,17 +37,37 @@ def run(options: Namespace) -> int:
     copies = _copies(pictures, options.output)
     if not options.overwrite and (existing := [copy for copy in copies.values() if copy.exists()]):
         raise InputError(f"{existing[0]} exists already. Choose another --output, or add --overwrite.")
-    written = 0
-    with progress(len(copies)) as bar, torch.no_grad():
-        for path, copy in copies.items():
-            try:
-                write_atomically(copy, encode_image(purifier(read_image(path)), "PNG"))
-                written += 1
-            except InputError as error:
-                bar.write(printable(error), sys.stderr)
+    with progress(len(copies)) as bar, torch.no_grad(), ThreadPoolExecutor(_WRITERS) as writers:
+
+        def unreadable(error: InputError) -> None:
+            bar.write(printable(error), sys.stderr)
             bar.update()
+
+        written = 0
+        for batch in _batches(copies, unreadable):
+            contents = (encode_image(each, "PNG") for each in purifier(torch.stack(list(batch.values()))))
+            written += len(list(writers.map(write_atomically, map(copies.__getitem__, batch), contents)))
+            bar.update(len(batch))
     print(f"Wrote {written:,} of {len(copies):,} pictures to {printable(options.output)}")
     return 0 if written == len(copies) else UNREADABLE
+
+
+def _batches(paths: Iterable[Path], unreadable: Callable[[InputError], None]) -> Iterator[dict[Path, Tensor]]:
+    """Pictures of one shape at a time, as small ones filter several times faster together."""
+    waiting: dict[torch.Size, dict[Path, Tensor]] = {}
+    values = 0
+    for path in paths:
+        try:
+            image = read_image(path)
+        except InputError as error:
+            unreadable(error)
+            continue
+        waiting.setdefault(image.shape, {})[path] = image
+        values += image.numel()
+        if values >= _VALUES_AT_ONCE:
+            yield from waiting.values()
+            waiting, values = {}, 0
+    yield from waiting.values()
 
 
 def _purifier(options: Namespace) -> Callable[[Tensor], Tensor]:
@@ -51,16 +77,18 @@ def _purifier(options: Namespace) -> Callable[[Tensor], Tensor]:
         except ValueError as error:
             raise InputError(f"Cannot use --sigma {options.sigma}: {error}, or auto.") from error
         thresholds(torch.rand(1, 1, 8, 8), None, sigma)  # refuses a bad level before any file is read
-        return lambda image: denoise(image[None], sigma=sigma)[0]
+        return lambda images: denoise(images, sigma=sigma)
     guard = open_guard(options)
-    if (purifier := guard.purifier) is None:
+    if not isinstance(purifier := guard.purifier, AdaptiveBm3d):
         raise InputError(f"The guard in {options.guard} has no purifier. Use --sigma instead.")
     channels, gain = (guard.image_shape or [3])[0], guard.about.get("file_gain", 1)
 
-    def purified(image: Tensor) -> Tensor:
+    def purified(images: Tensor) -> Tensor:
         # A grey guard's one λ serves every channel of a colour picture, and the other way round.
-        lam = purifier.thresholds(conformed(image, (channels, *image.shape[1:]))[None])  # type: ignore[operator]
-        return purifier.apply_thresholds(image[None], gain * lam[:, : len(image)])[0]  # type: ignore[operator]
+        lam = purifier.thresholds(
+            torch.stack([conformed(each, (channels, *each.shape[1:])) for each in images])
+        )
+        return purifier.apply_thresholds(images, gain * lam[:, : images.shape[1]])
 
     return purified
 

@@ -134,6 +134,8 @@ class Settings(Section):
             raise InputError(f"{key}: {cause}" if key else str(cause))
         if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
             raise InputError(f"There is no setting {key!r}. Add --help to see them all.")
+        if problem["type"] == "missing":
+            raise InputError(f"These choices leave {key} without a value. Add +{key}=VALUE, or change them.")
         raise InputError(f"Cannot use {key}={problem['input']}: {str(cause)[0].lower()}{str(cause)[1:]}.")
 
 

@@ -12,6 +12,7 @@ from advsieve.cli.settings import EvaluateSettings, Settings, SuiteSettings, Tra
 from advsieve.data.splits import Splits
 from advsieve.errors import InputError
 from advsieve.guard import Guard
+from advsieve.loops.datamodule import Pairs
 from advsieve.loops.runtime import Runtime
 from advsieve.report.leaderboard import leaderboard_report
 from advsieve.report.nss_paper import nss_report
@@ -73,13 +74,13 @@ def run_nss_paper(
     settings: TrainSettings,
     plan: NssPlan,
     guard: Guard,
-    splits: Splits,
+    data: tuple[Pairs, Pairs, Pairs],
     runtime: Runtime,
     tracker: Tracker,
     folder: Path,
 ) -> None:
+    """`data` holds the train, defence and test splits."""
     attacks = _unaware(settings, settings.suite)
-    data = splits.train.load()[1:], splits.defence.load()[1:], splits.test.load(plan.limit)[1:]
     found = investigate(runtime, plan, guard, settings.classifier.training, attacks, *data)
     if runtime.leads:
         _publish(nss_report(settings.dataset.name, found), settings, folder, tracker)

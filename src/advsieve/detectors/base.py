@@ -35,6 +35,11 @@ class Detector(nn.Module, ABC):
             rows = self.measure(clean), self.measure(attacked)
         self.learn(*rows)
 
+    @property
+    def learns_from_rows(self) -> bool:
+        """Whether `measure` and then `learn` are the whole of its `fit`."""
+        return type(self).fit is Detector.fit
+
     def measure(self, images: Tensor) -> Tensor:
         """One row for each image, for `learn`. This half of fitting is spread over the devices."""
         return images

@@ -11,7 +11,7 @@ from advsieve.detectors.base import ClassifierDetector
 from advsieve.errors import InputError
 from advsieve.images import as_images, to_uint8
 from advsieve.nets.experts import Experts
-from advsieve.nets.fitted import resize_buffers
+from advsieve.nets.fitted import check_fitted, resize_buffers
 
 _REFERENCES, _NEIGHBOURS = 100, 20
 # Bounds on what is kept of a large network's activations.
@@ -43,8 +43,7 @@ class LidDetector(ClassifierDetector):
         self.regression.fit(*rows, [range(rows[0].shape[1])])
 
     def measure(self, images: Tensor) -> Tensor:
-        if not len(self.references):
-            raise InputError("This detector has not been fitted. Call its fit(clean, attacked) first.")
+        check_fitted(self.references)
         if self._known[0] is not self.references:
             with torch.inference_mode(False), torch.no_grad():
                 batches = [self._activations(batch / 255) for batch in self.references.split(10)]

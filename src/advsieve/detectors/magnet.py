@@ -1,5 +1,7 @@
 """MagNet's detectors (Meng and Chen 2017)."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -8,26 +10,27 @@ from advsieve.classify import device_of, in_batches
 from advsieve.detectors.base import ClassifierDetector
 from advsieve.errors import InputError
 from advsieve.images import as_images
-from advsieve.nets.fitted import resize_buffers
+from advsieve.nets.fitted import check_fitted, resize_buffers
 
-_TEMPERATURES = (10.0, 40.0)
 _WIDTH, _BATCH, _CROP = 16, 16, 28
 
 
 class MagNet(ClassifierDetector):
     """The score is the largest of a denoising autoencoder's L1 and L2 errors, and the Jensen–Shannon
-    divergences at two temperatures between the predictions for an image and its reconstruction. Each is
+    divergences at `temperatures` between the predictions for an image and its reconstruction. Each is
     scaled to put clean images' median at 0 and their 98th percentile at 1. It learns from clean images alone.
     """
 
     learns = True
     quantiles: Tensor
 
-    def __init__(self, classifier: nn.Module, steps: int = 1000) -> None:
+    def __init__(
+        self, classifier: nn.Module, steps: int = 1000, temperatures: Sequence[float] = (10, 40)
+    ) -> None:
         super().__init__(classifier)
-        if steps < 1:
-            raise InputError(f"MagNet needs at least 1 training step, not {steps}.")
-        self.steps, self.config = steps, {"steps": steps}
+        if steps < 1 or min(temperatures, default=1) <= 0:
+            raise InputError("MagNet needs at least 1 training step, and temperatures above 0.")
+        self.steps, self.config = steps, {"steps": steps, "temperatures": list(temperatures)}
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             self.autoencoder = nn.Sequential(
@@ -66,8 +69,7 @@ class MagNet(ClassifierDetector):
         return in_batches(lambda batch: self._errors(batch.to(device)), as_images(images)).to(images.device)
 
     def score(self, images: Tensor) -> Tensor:
-        if not len(self.quantiles):
-            raise InputError("This detector has not been fitted. Call its fit(clean, attacked) first.")
+        check_fitted(self.quantiles)
         median, tail = self.quantiles.to(images.device)
         return ((self.measure(images) - median) / (tail - median).clamp(min=1e-6)).amax(1)
 
@@ -79,7 +81,7 @@ class MagNet(ClassifierDetector):
         rebuilt = self._reconstructed(images).clamp(0, 1)
         columns = [(rebuilt - images).abs().mean((1, 2, 3)), (rebuilt - images).square().mean((1, 2, 3))]
         logits = torch.stack([self.logits(images), self.logits(rebuilt)]).double()
-        for temperature in _TEMPERATURES:
+        for temperature in self.config["temperatures"]:
             each = (logits / temperature).softmax(2).clamp(min=1e-300)
             columns.append((each * (each / each.mean(0)).log()).sum(2).mean(0).float())
         return (torch.stack(columns, dim=1).clamp(min=0) + 1e-12).log()

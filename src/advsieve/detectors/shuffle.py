@@ -48,7 +48,7 @@ class ShuffleDetect(ClassifierDetector):
     With an `error_rate`, voting stops once the chance that the rest would change the paper's verdict is at
     most that, and the score is the share of the votes cast.
 
-    With `half`, clear votes are taken in bfloat16 where that is faster, and only close ones in float32.
+    With `screened`, clear votes are taken in bfloat16 where that is faster, and only close ones in float32.
     """
 
     def __init__(
@@ -61,7 +61,7 @@ class ShuffleDetect(ClassifierDetector):
         seed: int | None = None,
         turn: bool = False,
         error_rate: float = 0.0,
-        half: bool = True,
+        screened: bool = True,
     ) -> None:
         super().__init__(classifier)
         if not 2 <= grid <= MAX_GRID:
@@ -77,8 +77,8 @@ class ShuffleDetect(ClassifierDetector):
         if not 0 <= error_rate < 0.5:
             raise InputError(f"error_rate must be from 0 to below 0.5, not {error_rate}. For 2% use 0.02.")
         self.shuffles, self.grid, self.ratio, self.fixed = shuffles, grid, ratio, fixed
-        self.turn, self.error_rate, self.half = turn, error_rate, half
-        names = ("shuffles", "grid", "ratio", "fixed", "turn", "error_rate", "half")
+        self.turn, self.error_rate, self.screened = turn, error_rate, screened
+        names = ("shuffles", "grid", "ratio", "fixed", "turn", "error_rate", "screened")
         self.config = {name: getattr(self, name) for name in names}
         self.reseed(secrets.randbits(128) if seed is None else seed)
 
@@ -105,7 +105,7 @@ class ShuffleDetect(ClassifierDetector):
         """N×shuffles: whether each shuffle changes the image's label."""
         tables = []
         for batch, permutations in self._batches(images):
-            screen = Screen(self.classifier, batch, self.half)
+            screen = Screen(self.classifier, batch, self.screened)
             tables += [screen.changed(*each) for each in _views(batch, permutations)]
         return torch.cat(tables).view(-1, self.shuffles).to(images.device)
 
@@ -159,7 +159,7 @@ class ShuffleDetect(ClassifierDetector):
         """2×N: how many shuffles change each label, and how many were tried to know whether `needed` do."""
         counts = [torch.zeros(2, 0, dtype=torch.long)]
         for batch, permutations in self._batches(images):
-            screen = Screen(self.classifier, batch, self.half)
+            screen = Screen(self.classifier, batch, self.screened)
             votes, cast = torch.zeros_like(screen.labels), torch.zeros_like(screen.labels)
             rounds = torch.arange(self.shuffles, device=votes.device)
             while True:

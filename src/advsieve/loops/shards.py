@@ -1,8 +1,8 @@
-"""The evaluation loop: a function over shards of rows, spread over the devices by Lightning."""
+"""The evaluation loop: a function over jobs, or over shards of rows, spread over the devices by Lightning."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from pytorch_lightning import LightningModule
@@ -14,6 +14,8 @@ from advsieve.loops.runtime import Runtime
 from advsieve.store import Tensors, fingerprint
 
 _SHARD_PIXELS = 2**18
+
+Job = TypeVar("Job")
 
 
 def shard_rows(height: int, width: int) -> int:
@@ -39,18 +41,37 @@ def map_shards(
     columns: Sequence[Tensor],
     cache: tuple[str, Any] | None = None,
 ) -> Tensors:
-    """Join `work(*rows)` over shards of the columns, the first of which holds images.
-
-    Every process gets every row once, in order, on the CPU. `network` is on the device meanwhile.
-    `cache` names a stage, and all but the network and rows that affects the result.
-    """
+    """Join `work(*rows)` over shards of the columns, the first of which holds images."""
     rows = shard_rows(*columns[0].shape[-2:])
     shards = list(zip(*(column.split(rows) for column in columns), strict=True))
+    results = map_jobs(
+        runtime,
+        title,
+        lambda shard, device: work(*(part.to(device) for part in shard)),
+        network,
+        shards,
+        cache,
+    )
+    return {name: torch.cat([each[name] for each in results]) for name in results[0]}
+
+
+def map_jobs(
+    runtime: Runtime,
+    title: str,
+    work: Callable[[Job, torch.device], Tensors],
+    network: nn.Module,
+    jobs: Sequence[Job],
+    cache: tuple[str, Any] | None = None,
+) -> list[Tensors]:
+    """Every process gets each job's result once, in order, on the CPU. `network` is on the device meanwhile.
+
+    `cache` names a stage, and all but the network and the job that affects the result.
+    """
     cache = None if runtime.store.folder is None else cache
     stage, settings = (cache[0], fingerprint(network, cache[1])) if cache else ("", "")
 
     def run(index: int, device: torch.device) -> Tensors:
-        key = fingerprint(settings, shards[index]) if cache else ""
+        key = fingerprint(settings, jobs[index]) if cache else ""
         if cache and (stored := runtime.store.get(stage, key)):
             return stored
         # A network that is random by itself then draws the same numbers in every layout.
@@ -58,13 +79,13 @@ def map_shards(
             torch.default_generator.manual_seed(runtime.seed + index)
             if device.type == "cuda":
                 torch.cuda.manual_seed(runtime.seed + index)
-            result = {name: t.cpu() for name, t in work(*(part.to(device) for part in shards[index])).items()}
+            result = {name: t.cpu() for name, t in work(jobs[index], device).items()}
         if cache:
             runtime.store.put(stage, key, result)
         return result
 
-    results = _spread(runtime, title, network, run, len(shards))
-    return {name: torch.cat([results[index][name] for index in range(len(shards))]) for name in results[0]}
+    results = _spread(runtime, title, network, run, len(jobs))
+    return [results[index] for index in range(len(jobs))]
 
 
 def _spread(

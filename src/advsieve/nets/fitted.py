@@ -33,9 +33,13 @@ class Fitted(nn.Module):
         return self.standardised(rows.detach()).cpu()
 
     def standardised(self, features: Tensor) -> Tensor:
-        if not len(self.mean):
-            raise InputError("This detector has not been fitted. Call its fit(clean, attacked) first.")
+        check_fitted(self.mean)
         return (features.to(self.mean) - self.mean) / self.scale
+
+
+def check_fitted(learnt: Tensor) -> None:
+    if not len(learnt):
+        raise InputError("This detector has not been fitted. Call its fit(clean, attacked) first.")
 
 
 def resize_buffers(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:

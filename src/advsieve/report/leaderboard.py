@@ -9,34 +9,35 @@ from advsieve.report.page import Report
 from advsieve.report.tables import Table, cell
 
 # Detection % (false alarms %) on CIFAR-10 at 8/256 and L2 0.5, from the detectors_review project.
+# Its Square has a budget of 32/256.
 _PUBLISHED = {
     "nss": {
         "fgsm": "87.6 (6.6)",
         "pgd": "57.1 (6.6)",
         "pgd_l2": "13.7 (6.6)",
         "deepfool": "50.2 (6.6)",
-        "square": "1.5 (6.6)",
+        "square_32": "1.5 (6.6)",
     },
     "squeezing": {
         "fgsm": "29.3 (5.1)",
         "pgd": "8.2 (5.1)",
         "pgd_l2": "45.4 (5.1)",
         "deepfool": "39.2 (5.1)",
-        "square": "17.8 (5.1)",
+        "square_32": "17.8 (5.1)",
     },
     "lid": {
         "fgsm": "53.0 (3.8)",
         "pgd": "94.4 (1.8)",
         "pgd_l2": "78.0 (17.7)",
         "deepfool": "63.6 (6.1)",
-        "square": "85.8 (4.7)",
+        "square_32": "85.8 (4.7)",
     },
     "magnet": {
         "fgsm": "0.7 (0.8)",
         "pgd": "0.6 (0.8)",
         "pgd_l2": "0.7 (0.8)",
         "deepfool": "57.3 (0.8)",
-        "square": "94.0 (0.8)",
+        "square_32": "94.0 (0.8)",
     },
 }
 
@@ -45,12 +46,33 @@ class Entry(NamedTuple):
     outcomes: dict[str, Outcomes]  # "clean" first
     seconds: float
     audit: Estimate
+    matched: dict[str, dict[str, Outcomes]]  # by the attack that it was fitted on
 
     def detection(self) -> dict[str, Estimate]:
         return {name: rate(each.flagged[each.succeeded]) for name, each in list(self.outcomes.items())[1:]}
 
     def mean_detection(self) -> float:
         return mean([each.value for each in self.detection().values() if each.value is not None] or [0])
+
+
+def _area(outcomes: Mapping[str, Outcomes], attack: str) -> str:
+    attacked = outcomes[attack]
+    return cell(auroc(outcomes["clean"].score, attacked.score[attacked.succeeded]), False)
+
+
+def _matched_rows(name: str, entry: Entry, attacks: list[str]) -> list[list[str]]:
+    measures = {
+        "flagged": lambda each, attack: cell(rate(each[attack].flagged[each[attack].succeeded])),
+        "false alarms": lambda each, _: cell(rate(each["clean"].flagged)),
+        "AUROC": _area,
+    }
+    return [
+        [
+            f"{name}, {title}",
+            *(measure(entry.matched[key], key) if key in entry.matched else "" for key in attacks),
+        ]
+        for title, measure in measures.items()
+    ]
 
 
 def leaderboard_report(dataset: str, false_alarm: float, entries: Mapping[str, Entry]) -> Report:
@@ -71,17 +93,15 @@ def leaderboard_report(dataset: str, false_alarm: float, entries: Mapping[str, E
 
     rows = [[name, *map(cell, each.detection().values())] for name, each in ranked.items()]
     tables.append(Table("by_attack", "Successful attacks flagged", ["detector", *attacks], rows))
-    rows = [
-        [
-            name,
-            *(
-                cell(auroc(each.outcomes["clean"].score, one.score[one.succeeded]), False)
-                for one in map(each.outcomes.__getitem__, attacks)
-            ),
-        ]
-        for name, each in ranked.items()
-    ]
+    rows = [[name, *(_area(each.outcomes, attack) for attack in attacks)] for name, each in ranked.items()]
     tables.append(Table("auroc", "AUROC", ["detector", *attacks], rows))
+    rows = [
+        row for name, each in ranked.items() if each.matched for row in _matched_rows(name, each, attacks)
+    ]
+    if rows:
+        tables.append(
+            Table("matched", "Fitted on the attack that it is tested on", ["detector", *attacks], rows)
+        )
     if dataset == "cifar10":
         rows = [
             [name, *(figures.get(attack, "") for attack in attacks)] for name, figures in _PUBLISHED.items()

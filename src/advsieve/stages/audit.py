@@ -3,14 +3,16 @@
 import torch
 from torch import Tensor, nn
 
+from advsieve.adaptive.checks import Evidence
 from advsieve.adaptive.plan import Adaptive, Findings, find_worst
-from advsieve.adaptive.review import Review, review
+from advsieve.adaptive.review import Review, stand_in_verdict
+from advsieve.adaptive.study import StudyPlan
 from advsieve.adaptive.traits import Traits, probe
 from advsieve.classify import device_of, evaluating
 from advsieve.guard import Guard
 from advsieve.images import to_uint8
 from advsieve.loops.runtime import Runtime
-from advsieve.loops.shards import map_shards
+from advsieve.loops.shards import map_jobs, map_shards
 from advsieve.loops.training import ClassifierModule, Recipe, fit
 from advsieve.nets.convnet import ConvNet
 from advsieve.stages.attack import classify_set
@@ -18,6 +20,7 @@ from advsieve.stages.classifier import seeded
 from advsieve.store import Tensors
 
 _SUBSTITUTE_PIXELS = 2**20
+_STUDY_PIXELS = 2**16
 
 
 def attack_guard(
@@ -39,7 +42,7 @@ def attack_guard(
         )._asdict()
 
     networks = nn.ModuleList([guard] if substitute is None else [guard, substitute])
-    cache = "audits", (attack, traits, runtime.seed, guard.parts() | {"about": None})
+    cache = "audits", _settings(runtime, attack, guard, traits)
     return Findings(**map_shards(runtime, title, work, networks, (images, labels), cache)), traits
 
 
@@ -53,16 +56,27 @@ def review_attack(
     findings: Findings,
     undetected: Tensor,
 ) -> Review:
-    runtime.say("Checking the attack itself.")
-    home, device = device_of(guard, images.device), runtime.device
-    images, labels, undetected, *found = (
-        tensor.to(device) for tensor in (images, labels, undetected, *findings)
-    )
-    try:
-        with evaluating(guard.to(device)):
-            return review(guard, traits, images, labels, Findings(*found), undetected, attack, runtime.seed)
-    finally:
-        guard.to(home)
+    """`undetected` is the real guard's final verdict on the findings."""
+    worst, settings = findings.images / 255, _settings(runtime, attack, guard, traits)
+
+    def work(images: Tensor, labels: Tensor) -> Tensors:
+        return {"undetected": stand_in_verdict(guard, traits, images, labels, runtime.seed)}
+
+    expected = map_shards(runtime, "Checking the stand-in", work, guard, (worst, labels))["undetected"]
+    evidence, few = Evidence(*findings[1:], undetected, expected == undetected), attack.effort.study
+    if few is None:
+        few = max(4, _STUDY_PIXELS // images[0, 0].numel())
+    if not few:
+        return Review(traits, evidence, None)
+    rows = images[:few], labels[:few], worst[:few]
+    plan = StudyPlan(guard, traits, attack, runtime.seed, *rows)
+    trials = plan.trials()
+    results = map_jobs(runtime, "Checking the attack", plan.run, guard, trials, ("checks", (settings, rows)))
+    return Review(traits, evidence, plan.summed(dict(zip(trials, results, strict=True))))
+
+
+def _settings(runtime: Runtime, attack: Adaptive, guard: Guard, traits: Traits) -> tuple[object, ...]:
+    return attack, traits, runtime.seed, guard.parts() | {"about": None}
 
 
 def _substitute(runtime: Runtime, classifier: nn.Module, images: Tensor, classes: int) -> nn.Module:

@@ -69,7 +69,7 @@ def fit_detector(
     if stored := stored_for_all(runtime, "detector", key):
         detector.load_state_dict(stored, strict=False)
         return
-    if type(detector).fit is Detector.fit:
+    if detector.learns_from_rows:
         detector.learn(*(measure_set(runtime, detector, each) for each in (images, attacked)))
     else:
         detector.fit(images, attacked)

@@ -40,11 +40,14 @@ def fit_guard(
     train: Pairs,
     defence: Pairs,
     calibration: Tensor,
-) -> Guard:
-    """Images are uint8 on the CPU. With no `false_alarm`, the detector's published rule stands."""
+) -> tuple[Guard, Tensor | None]:
+    """The guard and, if it repairs, a sample of (searched, predicted) λ.
+
+    Images are uint8 on the CPU. With no `false_alarm`, the detector's published rule stands.
+    """
     eps = attack.budget.eps
     about: dict[str, Any] = {"eps": eps, "false_alarm": false_alarm}
-    purifier = recovery = None
+    purifier = recovery = sample = None
     if repair is not None:
         labels = label_lambdas(runtime, classifier, repair.purifier, eps, defence)
         gains = list(repair.purifier.gains or (_GAINS if repair.recovery is None else _GAINS_BEFORE_RECOVERY))
@@ -52,7 +55,7 @@ def fit_guard(
             runtime, classifier, labels, repair.purifier, repair.regressor, repair.purifier.levels(eps), gains
         )
         predicted = purifier.thresholds(labels.attacked[:_SAMPLE]).detach()
-        about["lambda_sample"] = torch.stack([labels.lam[:_SAMPLE], predicted], dim=2).flatten(0, 1).tolist()
+        sample = torch.stack([labels.lam[:_SAMPLE], predicted], dim=2).flatten(0, 1)
         about |= {"lambda_pairs": len(labels.lam), "lambda_pairs_repaired": int(labels.repaired.sum())}
         if repair.recovery is not None:
             # Purified files go to the bare classifier, which needs the stronger filtering.
@@ -66,4 +69,4 @@ def fit_guard(
             )
     fit_detector(runtime, detector, classifier, attack, defence)
     threshold = calibrate(runtime, detector, calibration, false_alarm)
-    return Guard(classifier, detector, threshold, purifier, recovery, defence[0].shape[1:], about)
+    return Guard(classifier, detector, threshold, purifier, recovery, defence[0].shape[1:], about), sample

@@ -56,17 +56,17 @@ def given_classifier(name: str, weights: Path | None, options: Mapping[str, Any]
     kind = TorchvisionNet if name.startswith("torchvision/") else TimmNet
     if weights is None:
         return kind(name, pretrained=True).eval()
-    named, state = kind(name), read_weights(weights)
+    named, state = kind(name), _read_weights(weights)
     # The last layer's size tells how many classes the weights were fine-tuned for.
     last, usual = [*named.net.state_dict().items()][-1]
     tuned = _own_names(named.net, state).get(last, usual)
     if tuned.shape != usual.shape:
         named = kind(name, classes=len(tuned))
-    load_weights(named.net, weights)
+    _load_state(named.net, state, weights)
     return named.eval()
 
 
-def read_weights(path: Path) -> dict[str, Tensor]:
+def _read_weights(path: Path) -> dict[str, Tensor]:
     """A state dict, a Lightning checkpoint's, or a guard's weights."""
     state: Any
     try:
@@ -94,8 +94,12 @@ def read_weights(path: Path) -> dict[str, Tensor]:
 
 
 def load_weights(network: nn.Module, path: Path) -> None:
+    _load_state(network, _read_weights(path), path)
+
+
+def _load_state(network: nn.Module, state: dict[str, Tensor], path: Path) -> None:
     try:
-        network.load_state_dict(_own_names(network, read_weights(path)))
+        network.load_state_dict(_own_names(network, state))
     except RuntimeError as error:
         raise InputError(
             f"The weights in {path} do not fit this classifier "

@@ -60,10 +60,9 @@ def fit_own_guard(
     device = device_of(classifier, torch.device("cpu"))
     runtime = Runtime.beside(classifier, seed, progress)
     plan = repair_plan(classifier, defence[0]) if repair else None
-    fitted = fit_guard(
+    fitted, _ = fit_guard(
         runtime, classifier, detector, attack, false_alarm, plan, defence, defence, images[order[:held_out]]
     )
-    fitted.about.pop("lambda_sample", None)
     return fitted.to(device)
 
 

@@ -91,12 +91,9 @@ def judge_adaptive(
     """The fresh verdicts on the worst images found, with their review, and those images."""
     findings, traits = attack_guard(runtime, f"Attacking with {name}", attack, guard, images, labels)
     judged = judge_images(runtime, name, guard, findings.images, labels)
-    if runtime.leads:
-        undetected = judged.outcomes.undetected_errors()
-        judged = judged._replace(
-            review=review_attack(runtime, attack, guard, traits, images, labels, findings, undetected)
-        )
-    return judged, findings.images
+    undetected = judged.outcomes.undetected_errors()
+    review = review_attack(runtime, attack, guard, traits, images, labels, findings, undetected)
+    return judged._replace(review=review), findings.images
 
 
 def judge_images(runtime: Runtime, name: str, guard: Guard, images: Tensor, labels: Tensor) -> Judged:

@@ -1,7 +1,7 @@
 """Detectors side by side: the same images, attacks and false-alarm rate."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from advsieve.detectors import Detector
 from advsieve.guard import Guard
 from advsieve.loops.datamodule import Pairs
 from advsieve.loops.runtime import Runtime
-from advsieve.metrics import rate
+from advsieve.metrics import Outcomes, rate
 from advsieve.report.leaderboard import Entry
 from advsieve.stages.detector import calibrate, fit_detector, make_detector
 from advsieve.stages.score import judge_adaptive, judge_guard
@@ -26,11 +26,15 @@ _TIMED_PIXELS = 2**16
 
 @dataclass(frozen=True)
 class LeaderboardPlan:
-    """`detectors` holds each entry's config. The audit takes the first `audited` test images."""
+    """`detectors` holds each entry's config. The audit takes the first `audited` test images.
+
+    The `matched` entries are also fitted afresh on each attack that they are tested on.
+    """
 
     detectors: Mapping[str, dict[str, Any]]
     audited: int
     effort: Effort
+    matched: Sequence[str] = ()
 
 
 def enter(
@@ -44,24 +48,36 @@ def enter(
     calibration: Tensor,
     test: Pairs,
 ) -> dict[str, Entry]:
-    detectors = {
-        name: make_detector(
-            config["name"], classifier, {key: value for key, value in config.items() if key != "name"}
-        )
-        for name, config in plan.detectors.items()
-    }
+    def build(name: str) -> Detector:
+        options = dict(plan.detectors[name])
+        detector = make_detector(options.pop("name"), classifier, options)
+        detector.reseed(runtime.seed)
+        return detector
+
+    def fitted(detector: Detector, attack: Attack) -> Guard:
+        fit_detector(runtime, detector, classifier, attack, defence)
+        return Guard(classifier, detector, calibrate(runtime, detector, calibration, false_alarm))
+
+    def judged(guard: Guard, against: Mapping[str, Attack | Adaptive]) -> dict[str, Outcomes]:
+        return {key: each.outcomes for key, each in judge_guard(runtime, guard, against, [test]).items()}
+
+    # All are built first, so that a mistake in the last one does not cost the others' time.
+    detectors = {name: build(name) for name in plan.detectors}
     audit, entries = Adaptive(Budget("linf", lesson.budget.eps), plan.effort), {}
     for name, detector in detectors.items():
         runtime.say(f"Entering {name}.")
-        detector.reseed(runtime.seed)
-        fit_detector(runtime, detector, classifier, lesson, defence)
-        guard = Guard(classifier, detector, calibrate(runtime, detector, calibration, false_alarm))
-        outcomes = {key: each.outcomes for key, each in judge_guard(runtime, guard, attacks, [test]).items()}
+        guard = fitted(detector, lesson)
         audited = judge_adaptive(
             runtime, "the audit", audit, guard, test[0][: plan.audited] / 255, test[1][: plan.audited]
         )[0]
+        matched = {
+            key: judged(fitted(build(name), attack), {key: attack})
+            for key, attack in attacks.items()
+            if name in plan.matched and not isinstance(attack, Adaptive)
+        }
+        seconds = _seconds(runtime, detector, test[0])
         entries[name] = Entry(
-            outcomes, _seconds(runtime, detector, test[0]), rate(audited.outcomes.undetected_errors())
+            judged(guard, attacks), seconds, rate(audited.outcomes.undetected_errors()), matched
         )
     return entries
 
