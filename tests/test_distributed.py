@@ -54,32 +54,35 @@ def alone(folder, project, *arguments):
         return evaluate(folder, *CHEAP, f"guard={project / 'trained/guard'}", *arguments)[1]
 
 
-def test_two_nodes_with_their_own_caches_give_the_rows_of_one_process(project, tmp_path):
+def torchrun(rank, port):
+    nodes = "--nnodes=2", f"--node-rank={rank}", "--master-addr=127.0.0.1", f"--master-port={port}"
+    return ("-m", "torch.distributed.run", *nodes), {}
+
+
+def slurm(rank, port):
+    """What srun gives each task."""
+    task = {"PROCID": rank, "NODEID": rank, "LOCALID": "0", "NODELIST": "127.0.0.1"}
+    job = {"NTASKS": "2", "NNODES": "2", "NTASKS_PER_NODE": "1", "JOB_ID": "7", "JOB_NAME": "evaluate"}
+    return (), {f"SLURM_{name}": value for name, value in (task | job).items()} | {"MASTER_PORT": str(port)}
+
+
+@pytest.mark.parametrize("launcher", [torchrun, slurm])
+def test_two_nodes_with_their_own_caches_give_the_rows_of_one_process(project, tmp_path, launcher):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     # Two shards and a bit, so that Lightning repeats one to even the processes out.
-    arguments = [*CHEAP, "limit=670", "trainer.num_nodes=2", f"guard={project / 'trained/guard'}"]
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--nnodes=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    ]
-    nodes = [
-        start(
-            *torchrun,
-            f"--node-rank={rank}",
-            ROOT / "evaluate.py",
-            *arguments,
-            f"output_dir={tmp_path / rank}",
-            XDG_CACHE_HOME=str(tmp_path / rank),
-        )
-        for rank in "01"
-    ]
+    size = ["limit=670"] if launcher is torchrun else ["limit=3", "suite.attacks.adaptive.effort.study=1"]
+    arguments = [*CHEAP, *size, "trainer.num_nodes=2", f"guard={project / 'trained/guard'}"]
+    nodes = []
+    for rank in "01":
+        prefix, variables = launcher(rank, port)
+        command = *prefix, ROOT / "evaluate.py", *arguments, f"output_dir={tmp_path / rank}"
+        nodes.append(start(*command, XDG_CACHE_HOME=str(tmp_path / rank), **variables))
     assert ["Report:" in finish(node) for node in nodes] == [True, False]
     assert not (tmp_path / "1/images.csv").exists()
-    assert read(tmp_path / "0")[1] == alone(tmp_path / "one", project, "limit=670")
+    metrics, rows = read(tmp_path / "0")
+    assert rows == alone(tmp_path / "one", project, *size)
+    assert metrics["attacks"] == read(tmp_path / "one")[0]["attacks"]
 
 
 def test_a_sweep_on_two_processes_with_fewer_images_than_those(project, tmp_path):

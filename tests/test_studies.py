@@ -74,7 +74,7 @@ def test_the_leaderboard(project, tmp_path):
         ],
     )
     found = tables(tmp_path)
-    assert len(found["leaderboard"]) == 7 and next(iter(found["leaderboard"])) != "shuffle"
+    assert len(found["leaderboard"]) == 8 and next(iter(found["leaderboard"])) != "shuffle"
     assert all(percent(found["by_attack"][name]["pgd"]) > 90 for name in ("fused", "nss", "fourier"))
     # PGD is what it learns from anyway.
     assert found["matched"]["fourier, flagged"]["pgd"] == found["by_attack"]["fourier"]["pgd"]

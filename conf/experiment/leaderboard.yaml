@@ -8,10 +8,13 @@ defaults:
   - /detector@leaderboard.detectors.lid: lid
   - /detector@leaderboard.detectors.magnet: magnet
   - /detector@leaderboard.detectors.fourier: fourier
+  - /detector@leaderboard.detectors.fourier_chroma: fourier
   - override /suite: broad
   - _self_
 
 leaderboard:
+  detectors:
+    fourier_chroma: {chroma: true}
   audited: 100  # test images
   matched: [nss, lid, fourier]  # also fitted on each attack itself, as published figures often are
   effort:

@@ -9,6 +9,9 @@ from torch import Tensor, nn
 
 from advsieve.errors import InputError
 
+# About twice what VGG-16 or ResNet-50 keeps for a gradient.
+_GPU_BYTES_A_PIXEL = 4096
+
 
 def device_of(module: nn.Module, otherwise: torch.device) -> torch.device:
     return next((tensor.device for tensor in chain(module.parameters(), module.buffers())), otherwise)
@@ -28,8 +31,10 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 
 
 def batch_size_for(images: Tensor) -> int:
-    """Batches that stay in a CPU's cache, or fill a GPU."""
-    pixels = 2**24 if images.is_cuda else 2**17
+    """Batches that stay in a CPU's cache, or fit a GPU's memory."""
+    pixels = 2**17
+    if images.is_cuda:
+        pixels = torch.cuda.get_device_properties(images.device).total_memory // _GPU_BYTES_A_PIXEL
     return max(1 if images.shape[2] > 512 else 8, pixels // (images.shape[2] * images.shape[3]))
 
 

@@ -53,7 +53,7 @@ def run(values: dict[str, Any], folder: Path) -> None:
         if to_calibrate:
             clean = sample.images[:0] if false_alarm is None else splits.calibration.load().images
             guard.threshold = calibrate(runtime, guard.detector, clean, false_alarm)
-        chunks = splits.test.chunks(chunk_size(*sample.images.shape[2:]), settings.limit)
+        chunks = splits.test.chunks(chunk_size(runtime, *sample.images.shape[2:]), settings.limit)
         labelled = ((each.images, labels_of(runtime, guard.classifier, each)) for each in chunks)
         judged = judge_guard(runtime, guard, attacks, labelled)
         if not is_main_process():

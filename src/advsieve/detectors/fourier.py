@@ -8,21 +8,26 @@ from advsieve.classify import in_batches
 from advsieve.detectors.base import Detector
 from advsieve.images import as_images
 from advsieve.nets.experts import Experts
+from advsieve.ops.colour import to_opponent
 
 _MOST_BINS = 32
 
 
 class FourierDetector(Detector):
-    """Logistic regression on each channel's log magnitude spectrum, pooled to at most 32 bins a side."""
+    """Logistic regression on each channel's log magnitude spectrum, pooled to at most 32 bins a side.
+
+    With `chroma`, the channels are luminance and chroma, in which a photo has little fine detail.
+    """
 
     learns = True
 
-    def __init__(self) -> None:
+    def __init__(self, chroma: bool = False) -> None:
         super().__init__()
-        self.regression = Experts()
+        self.regression, self.config = Experts(), {"chroma": chroma}
 
     def measure(self, images: Tensor) -> Tensor:
-        return in_batches(_spectrum, as_images(images))
+        planes = as_images(images)
+        return in_batches(_spectrum, to_opponent(planes) if self.config["chroma"] else planes)
 
     def learn(self, clean: Tensor, attacked: Tensor) -> None:
         self.regression.fit(clean, attacked, [range(clean.shape[1])])

@@ -13,13 +13,14 @@ from advsieve.classify import device_of
 from advsieve.loops.runtime import Runtime
 from advsieve.store import Tensors, fingerprint
 
-_SHARD_PIXELS = 2**18
+# A GPU needs more work at once. The size must not depend on the model of GPU, as all processes cut alike.
+_SHARD_PIXELS = {"cpu": 2**18, "cuda": 2**20}
 
 Job = TypeVar("Job")
 
 
-def shard_rows(height: int, width: int) -> int:
-    return max(1, _SHARD_PIXELS // (height * width))
+def shard_rows(runtime: Runtime, height: int, width: int) -> int:
+    return max(1, _SHARD_PIXELS[runtime.device_type] // (height * width))
 
 
 def stored_for_all(runtime: Runtime, stage: str, key: str) -> Tensors | None:
@@ -42,7 +43,7 @@ def map_shards(
     cache: tuple[str, Any] | None = None,
 ) -> Tensors:
     """Join `work(*rows)` over shards of the columns, the first of which holds images."""
-    rows = shard_rows(*columns[0].shape[-2:])
+    rows = shard_rows(runtime, *columns[0].shape[-2:])
     shards = list(zip(*(column.split(rows) for column in columns), strict=True))
     results = map_jobs(
         runtime,

@@ -33,9 +33,9 @@ class Judged(NamedTuple):
     review: Review | None = None
 
 
-def chunk_size(height: int, width: int) -> int:
+def chunk_size(runtime: Runtime, height: int, width: int) -> int:
     """How many images to hold at once: whole shards, so that the cut changes no result."""
-    return _SHARDS_AT_ONCE * shard_rows(height, width)
+    return max(_SHARDS_AT_ONCE, runtime.processes) * shard_rows(runtime, height, width)
 
 
 def judge_guard(
