@@ -11,6 +11,7 @@ from torch import nn
 from advsieve import Guard
 from advsieve.adaptive.plan import Adaptive
 from advsieve.attacks.pgd import Pgd
+from advsieve.cli.detector_settings import DetectorSettings
 from advsieve.cli.main import launch
 from advsieve.cli.settings import EvaluateSettings, GivenTrainSettings, TrainSettings
 from advsieve.loops.training import Learner
@@ -119,6 +120,8 @@ def test_the_default_is_resnet50_on_the_photos(tmp_path):
         ("train dataset=folder", "classifier.name"),
         ("train dataset=folder classifier.name=nowhere:net", "Cannot import nowhere:net"),
         ("train detector.parts=[eyes]", "Choose parts from"),
+        ("train detector.lessons=2.5", "Cannot use lessons=2.5"),
+        ("train experiment=smoke recovery=none", "without a value"),
         ("train +attack.stepz=3", "no setting 'stepz'"),
         ("evaluate suite.attacks.pgd.steps=0", "steps ≥ 1"),
         ("evaluate experiment=hardened", "do not go together"),
@@ -201,6 +204,21 @@ def test_weights_of_a_network_with_a_layer_called_classifier(tmp_path, prefix):
     torch.save({"state_dict": source.state_dict(prefix=prefix)}, tmp_path / "weights.ckpt")
     load_weights(target, tmp_path / "weights.ckpt")
     assert fingerprint(target) == fingerprint(source)
+
+
+def test_broken_yaml_of_your_own_is_named(tmp_path, capsys):
+    (tmp_path / "é, x/detector").mkdir(parents=True)
+    (tmp_path / "é, x/detector/mine.yaml").write_text("name: shuffle\n\tshuffles: 3\n")
+    with pytest.raises(SystemExit):
+        launch("evaluate", ["detector=mine", "--config-dir", str(tmp_path / "é, x")])
+    assert re.fullmatch('error: Mend this YAML: .*mine.yaml", line 2.*\n', capsys.readouterr().err)
+
+
+def test_detector_options_are_read_as_typed():
+    typed = DetectorSettings(
+        name="shuffle", turn="off", screened="No", shuffles="10", ratio="3/5", fixed="paper"
+    )
+    assert typed.options == {"turn": False, "screened": False, "shuffles": 10, "ratio": 0.6, "fixed": "paper"}
 
 
 def test_a_detector_of_your_own_takes_one_file_and_one_yaml(project, tmp_path):

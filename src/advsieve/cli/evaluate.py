@@ -5,9 +5,10 @@ from typing import Any
 
 from advsieve import bundle
 from advsieve.calibration import check_calibration_size
+from advsieve.cli.detector_settings import DetectorSettings
 from advsieve.cli.inputs import labels_of, named_classifier, open_data
 from advsieve.cli.session import announce, latest_guard, tracked, typed_command
-from advsieve.cli.settings import DetectorSettings, EvaluateSettings
+from advsieve.cli.settings import EvaluateSettings
 from advsieve.cli.studies import run_leaderboard, run_shuffle_paper
 from advsieve.data.source import UNLABELLED, ImageSet
 from advsieve.data.splits import Splits

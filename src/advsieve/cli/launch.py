@@ -1,5 +1,6 @@
 """Handing the arguments to Hydra, with its errors turned into short messages."""
 
+import argparse
 import difflib
 import re
 import sys
@@ -14,6 +15,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
 
 from advsieve.cli.main import stop
 from advsieve.errors import InputError
@@ -37,8 +39,11 @@ def run_with_hydra(command: str, arguments: list[str]) -> None:
     arguments = [_quoted_if_path(argument, sweeping) for argument in arguments]
     if command == "evaluate" and not sweeping:
         arguments = _dataset_of_guard(arguments) + arguments
-    if not any(argument.startswith("-") for argument in arguments):
-        _check(command, arguments)
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config-dir", "-cd", type=Path)
+    own, settings = parser.parse_known_args(arguments)
+    if not any(argument.startswith("-") for argument in settings):
+        _check(command, settings, own.config_dir)
     typed = sys.argv
 
     @hydra.main(config_path=f"pkg://{_CONFIG}", config_name=command, version_base="1.3")
@@ -68,8 +73,11 @@ def _quoted_if_path(argument: str, sweeping: bool) -> str:
     key, _, value = argument.partition("=")
     if key not in _PATH_KEYS or value in ("", "null") or value[0] in "'\"" or (sweeping and "," in value):
         return argument
-    path = str(Path(value).expanduser())
-    return f"{key}='" + re.sub(r"(\\*)('|$)", lambda match: match[1] * 2 + (match[2] and "\\'"), path) + "'"
+    return f"{key}={_quoted(Path(value).expanduser())}"
+
+
+def _quoted(path: Path) -> str:
+    return "'" + re.sub(r"(\\*)('|$)", lambda match: match[1] * 2 + (match[2] and "\\'"), str(path)) + "'"
 
 
 def _dataset_of_guard(arguments: list[str]) -> list[str]:
@@ -91,9 +99,10 @@ def _dataset_of_guard(arguments: list[str]) -> list[str]:
     return [f"dataset={dataset}"]
 
 
-def _check(command: str, arguments: list[str]) -> DictConfig:
+def _check(command: str, arguments: list[str], own: Path | None = None) -> DictConfig:
     """Compose the config once, to explain a mistake before Hydra suggests adding the mistyped key."""
     pairs = [argument.partition("=") for argument in arguments]
+    search = [f"hydra.searchpath=[{_quoted(own.resolve())}]"] if own else []
     with hydra.initialize_config_module(_CONFIG, version_base="1.3"):
         choices = hydra.compose(command, return_hydra_config=True).hydra.runtime.choices
         groups = [name for name in choices if name.isidentifier()]
@@ -102,19 +111,21 @@ def _check(command: str, arguments: list[str]) -> DictConfig:
                 raise InputError(
                     f"Cannot read {key!r}. Write each setting as KEY=VALUE, with no spaces around the =."
                 )
-            if key in groups and value not in _options(key):
-                raise InputError(f"There is no {key} {value!r}. Choose from: {', '.join(_options(key))}.")
+            if key in groups and value not in (options := _options(key, own)):
+                raise InputError(f"There is no {key} {value!r}. Choose from: {', '.join(options)}.")
         try:
-            config = hydra.compose(command, arguments)
+            config = hydra.compose(command, search + arguments)
             OmegaConf.to_container(config, resolve=True)
             return config
         except OverrideParseException as error:
             mend = "Put quotes around the value and the whole setting: 'KEY=\"a,b\"'."
             raise InputError(f"Cannot read {error.override!r}. {mend}") from error
+        except YAMLError as error:
+            raise InputError(f"Mend this YAML: {' '.join(str(error).split())}.") from error
         except (HydraException, OmegaConfBaseException) as error:
             cause = str(error).splitlines()[0]
         try:
-            chosen = hydra.compose(command, ["".join(pair) for pair in pairs if pair[0] in groups])
+            chosen = hydra.compose(command, search + ["".join(pair) for pair in pairs if pair[0] in groups])
         except HydraException as error:
             raise InputError(f"These choices do not go together in {command}: {cause}") from error
     known = [*_keys(OmegaConf.to_container(chosen)), *groups]
@@ -133,8 +144,9 @@ def _suggestion(key: str, known: list[str]) -> str:
     return f"Did you mean {close[0]}?" if close else "Add --help to see them all."
 
 
-def _options(group: str) -> list[str]:
-    names = (entry.name for entry in (files(_CONFIG) / group).iterdir())
+def _options(group: str, own: Path | None = None) -> list[str]:
+    added = own.glob(f"{group}/*") if own else ()
+    names = {entry.name for entry in (*(files(_CONFIG) / group).iterdir(), *added)}
     return sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
 
 

@@ -1,6 +1,7 @@
 """The composed config, checked and typed. An unknown key is an error, even one added with `+`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -12,6 +13,7 @@ from pydantic import (
     PositiveInt,
     StringConstraints,
     ValidationError,
+    field_validator,
     model_validator,
 )
 
@@ -20,6 +22,7 @@ from advsieve.attacks.base import Attack
 from advsieve.attacks.budget import Budget, check_eps
 from advsieve.calibration import images_needed
 from advsieve.cli.attack_settings import AttackSettings, AuditSettings
+from advsieve.cli.detector_settings import DetectorSettings
 from advsieve.cli.section import Number, Section, UserPath
 from advsieve.errors import InputError
 from advsieve.loops.hardening import Hardening
@@ -51,15 +54,6 @@ class DatasetSettings(Section):
     size: PositiveInt | Annotated[list[PositiveInt], Field(min_length=2, max_length=2)] | None = None
     channels: Literal[1, 3] | None = None
     labelled: bool = True
-
-
-class DetectorSettings(BaseModel):
-    model_config = ConfigDict(extra="allow")
-    name: str
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return self.model_extra or {}
 
 
 class TrainerSettings(Section):
@@ -190,3 +184,11 @@ class EvaluateSettings(Settings):
     limit: PositiveInt | None
     shuffle_paper: ShufflePlan | None = None
     leaderboard: LeaderboardPlan | None = None
+
+    @field_validator("leaderboard")
+    @classmethod
+    def _convert_entries(cls, plan: LeaderboardPlan | None) -> LeaderboardPlan | None:
+        if plan is None:
+            return None
+        entries = {name: DetectorSettings(**each).model_dump() for name, each in plan.detectors.items()}
+        return replace(plan, detectors=entries)
