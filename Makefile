@@ -41,11 +41,13 @@ gpu: install
 	$(BIN)/python -m pytest tests/test_triton.py
 	$(BIN)/python -m benchmarks gpu search --device cuda $(BENCH)
 
-# The full-size runs. DATA is a folder with CIFAR-10 and ImageNet photos. A second call goes on where one stopped.
+# The full-size runs. DATA is a folder with MNIST, CIFAR-10, Tiny-ImageNet and ImageNet photos. A second call goes on where one stopped.
 gpu-experiments: install
 	bash -c 'time $(BIN)/python train.py dataset=cifar10 data_dir=$(DATA) output_dir=outputs/gpu/cifar10'
 	$(BIN)/python -m benchmarks loop --guard outputs/gpu/cifar10/guard --device cuda
+	$(BIN)/python -m benchmarks.detection screening --guard outputs/gpu/cifar10/guard --data-dir $(DATA) suite=repair limit=1000
 	$(BIN)/python train.py dataset=cifar10 data_dir=$(DATA) experiment=hardened classifier=cifar10_hardened_large output_dir=outputs/gpu/hardened
 	$(BIN)/python evaluate.py guard=outputs/gpu/hardened/guard data_dir=$(DATA) suite=adaptive limit=1000
 	$(BIN)/python evaluate.py experiment=shuffle_paper dataset=imagenet data_dir=$(DATA)
-	$(BIN)/python train.py experiment=nss_paper dataset=cifar10 data_dir=$(DATA)
+	$(BIN)/python evaluate.py experiment=leaderboard guard=outputs/gpu/cifar10/guard data_dir=$(DATA) limit=1000
+	for set in mnist cifar10 tiny_imagenet; do $(BIN)/python train.py experiment=nss_paper dataset=$$set data_dir=$(DATA) || exit; done

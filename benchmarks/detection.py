@@ -10,6 +10,7 @@ import json
 import shlex
 import sys
 from collections.abc import Iterator
+from functools import partial
 from io import BytesIO
 from pathlib import Path
 from statistics import mean
@@ -41,6 +42,7 @@ from advsieve.stages.attack import attack_set
 from advsieve.stages.detector import measure_set
 from advsieve.stages.lessons import attacked_lessons, clean_lessons, lesson_count, with_unfamiliar
 from advsieve.store import Store
+from benchmarks.measure import timed
 
 
 class Bench:
@@ -215,12 +217,25 @@ class Bench:
             rows.append([name, *sequential_cells(detector.votes(images))])
         yield Table("sequential", "Stopping early", ["images", "passes", "times fewer", "same verdict"], rows)
 
+    def screening(self) -> Iterator[Table]:
+        clean, _, attacked = self.attacks()
+        network, rows = self.guard.classifier.to(self.runtime.device), []
+        quick, exact = (ShuffleDetect(network, seed=0, screened=each) for each in (True, False))
+        for name, images in ({"clean": clean} | {name: each[0] for name, each in attacked.items()}).items():
+            (own, votes), (theirs, wanted) = (timed(partial(each.votes, images)) for each in (quick, exact))
+            times = (f"{1e3 * seconds / len(images):,.0f}" for seconds in (own, theirs))
+            rows.append([name, f"{votes.numel():,}", str(int((votes != wanted).sum())), *times])
+        columns = ["images", "votes", "that differ", "ms an image", "in float32 alone"]
+        yield Table("screening", "100 shuffles, with clear votes taken in bfloat16", columns, rows)
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("measure", choices=["parts", "sources", "resizing", "grids", "sequential"])
+    parser.add_argument(
+        "measure", choices=["parts", "sources", "resizing", "grids", "sequential", "screening"]
+    )
     parser.add_argument("settings", nargs="*")
     parser.add_argument("--guard", type=Path, required=True)
     parser.add_argument("--data-dir", type=Path)

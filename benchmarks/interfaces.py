@@ -25,8 +25,26 @@ from benchmarks.measure import Row, photo_crops, race, timed
 
 _COMMAND = [str(Path(sys.executable).with_name("advsieve"))]
 _READ = "import sys, pathlib, torch, advsieve; paths = sorted(pathlib.Path(sys.argv[1]).iterdir()); "
-_SCAN = _READ + "advsieve.Guard.load(sys.argv[2])(torch.stack([advsieve.read_image(each) for each in paths]))"
-_DENOISE = _READ + "[advsieve.denoise(advsieve.read_image(each)[None], sigma=0.04) for each in paths]"
+_OPEN = _READ + (
+    "from advsieve.data.pictures import conformed; guard = advsieve.Guard.load(sys.argv[2]); "
+    "images = torch.stack([conformed(advsieve.read_image(each), guard.image_shape) for each in paths]); "
+)
+_SCAN = _OPEN + "guard(images)"
+_LABEL = _OPEN + "labels = guard.classifier(images).argmax(1); "
+# The command keeps a fifth of the pictures for testing.
+_FIT = _LABEL + "rest = len(images) // 5; advsieve.Guard.fit(guard.classifier, images[rest:], labels[rest:])"
+_AUDIT = _LABEL + "advsieve.audit(guard, images, labels, study=0)"
+_DENOISE = _READ + (
+    "from advsieve.images import encode_image; "
+    "clean = advsieve.denoise(torch.stack([advsieve.read_image(each) for each in paths]), sigma=0.04); "
+    "out = pathlib.Path(sys.argv[2]); out.mkdir(exist_ok=True); "
+    "[(out / path.name).write_bytes(encode_image(each, 'PNG')) for path, each in zip(paths, clean)]"
+)
+
+_ONLY_THE_AUDIT = [
+    *(f"~suite.attacks.{name}" for name in ("fgsm", "pgd", "adaptive_l2")),
+    "suite.attacks.adaptive.effort.study=0",
+]
 
 
 def _run(*command: object, **variables: str) -> tuple[float, float]:
@@ -35,7 +53,7 @@ def _run(*command: object, **variables: str) -> tuple[float, float]:
         [*map(str, command)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=os.environ | variables
     )
     seconds, (_, status, usage) = timed(partial(os.wait4, process.pid, 0))
-    if os.waitstatus_to_exitcode(status) not in (0, 1):
+    if os.waitstatus_to_exitcode(status) not in ((0, 1) if "scan" in command else (0,)):
         raise RuntimeError(f"{command} failed")
     return seconds, usage.ru_maxrss / 2**20
 
@@ -51,30 +69,49 @@ def _write(folder: Path, images: Tensor, count: int) -> Path:
 
 
 def interfaces(guard: Path) -> Iterator[Row]:
-    shape = bundle.load(guard).image_shape
-    crops, python = (
-        torch.stack([conformed(each, shape) for each in photo_crops(64, 224)]),
-        [sys.executable, "-c"],
-    )
+    """For a guard whose classifier `train.py` trained."""
+    loaded, python = bundle.load(guard), [sys.executable, "-c"]
+    crops = torch.stack([conformed(each, loaded.image_shape) for each in photo_crops(64, 224)])
     with TemporaryDirectory() as scratch:
-        one, many = (_write(Path(scratch, str(count)), crops, count) for count in (1, 5000))
+        folders = {
+            count: _write(Path(scratch, str(count)), crops, count) for count in (1, 8, 100, 128, 600, 5000)
+        }
         large = _write(Path(scratch, "large"), conformed(photo_crops(1, 224)[0], (3, 1500, 2000))[None], 1)
-        purify = [*_COMMAND, "purify", "--sigma", "0.04", "--overwrite", "--output", Path(scratch, "out")]
+        inputs = {"1 file": folders[1], "5,000 files": folders[5000], "3 megapixels": large}
+        out, quiet = Path(scratch, "out"), ["dataset=folder", "logger=csv", f"output_dir={scratch}/run"]
         jobs = {
             "import torch": ([*python, "import torch"], None),
             "import advsieve, and its Guard; --help": (
                 [*python, "import advsieve; advsieve.Guard"],
                 [*_COMMAND, "--help"],
             ),
-            "scan 1 file": ([*python, _SCAN, one, guard], [*_COMMAND, "scan", one, "--guard", guard]),
-            "scan 5,000 files": ([*python, _SCAN, many, guard], [*_COMMAND, "scan", many, "--guard", guard]),
-            "purify 1 file": ([*python, _DENOISE, one], [*purify, one]),
-            "purify 5,000 files": ([*python, _DENOISE, many], [*purify, many]),
-            "purify 3 megapixels": ([*python, _DENOISE, large], [*purify, large]),
         }
-        _run(*jobs["scan 1 file"][1])  # compiles the kernels
+        for name, folder in inputs.items():
+            jobs[f"scan {name}"] = (
+                [*python, _SCAN, folder, guard],
+                [*_COMMAND, "scan", folder, "--guard", guard],
+            )
+        purify = [*_COMMAND, "purify", "--sigma", "0.04", "--overwrite", "--output", out]
+        for name, folder in inputs.items():
+            jobs[f"purify {name}"] = [*python, _DENOISE, folder, out], [*purify, folder]
+        audit = [*_COMMAND, "evaluate", *quiet, f"guard={guard}", "suite=adaptive", *_ONLY_THE_AUDIT]
+        for count in (8, 128):
+            jobs[f"audit {count} files"] = (
+                [*python, _AUDIT, folders[count], guard],
+                [*audit, f"data_dir={folders[count]}"],
+            )
+        train = [*_COMMAND, "train", *quiet, "classifier.name=advsieve.nets.convnet:ConvNet"]
+        train += [f"+classifier.{key}={value}" for key, value in loaded.classifier.config.items()]
+        train += [f"classifier.weights={guard / bundle.read_manifest(guard)['weights']}"]
+        for count in (100, 600):
+            jobs[f"fit on {count} files"] = (
+                [*python, _FIT, folders[count], guard],
+                [*train, f"data_dir={folders[count]}"],
+            )
+        _run(*jobs["purify 1 file"][1])  # compiles the kernels
         for name, commands in jobs.items():
-            seconds = [_run(*each)[0] if each else "" for each in commands]
+            with TemporaryDirectory() as cache:
+                seconds = [_run(*each, XDG_CACHE_HOME=cache)[0] if each else "" for each in commands]
             yield {"job": name, "Python s": seconds[0], "command s": seconds[1]}
 
 

@@ -122,8 +122,10 @@ def test_the_statistical_stop_keeps_its_error_rate(error_rate):
 
 def test_the_sequential_detector_casts_the_votes_that_the_rule_asks_for(digit_net, digits):
     images, calls = digits[0][:20], []
-    labels = ShuffleDetect(digit_net, seed=1).shuffled_labels(images)
-    cast, ayes = replay(labels[:, 1:] != labels[:, :1], 51, 0.03)
+    detector = ShuffleDetect(digit_net, seed=1)
+    labels = detector.shuffled_labels(images)
+    assert torch.equal(detector.votes(images), labels[:, 1:] != labels[:, :1])
+    cast, ayes = replay(detector.votes(images), 51, 0.03)
     with digit_net.register_forward_hook(lambda _, inputs, __: calls.append(len(inputs[0]))):
         scores = ShuffleDetect(digit_net, seed=1, error_rate=0.03).score(images)
     assert torch.allclose(scores, ayes / cast) and sum(calls) == 20 + cast.sum() < 20 * 101 / 5

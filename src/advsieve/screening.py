@@ -1,11 +1,12 @@
 """Whether altered images keep their labels, asked in bfloat16 first and in float32 for the close calls."""
 
+from collections.abc import Callable
 from functools import cache
 
 import torch
 from torch import Tensor, nn
 
-from advsieve.classify import evaluating, logits_of, margin_against
+from advsieve.classify import batch_size_for, evaluating, logits_of, margin_against
 
 # A smaller network spends its time outside the arithmetic.
 _LEAST_WEIGHTS = 100_000
@@ -31,7 +32,7 @@ class Screen:
     """
 
     def __init__(self, classifier: nn.Module, images: Tensor, half: bool) -> None:
-        self.classifier = classifier
+        self.classifier, self.batch_size = classifier, batch_size_for(images)
         logits = self._logits(images)
         self.labels = logits.argmax(1)
         self.doubt: Tensor | None = None
@@ -40,15 +41,25 @@ class Screen:
             error = (self._logits(images, half=True) - logits).abs().amax(1)
             self.doubt = _ERRORS * error + _SHARE * logits.abs().amax(1)
 
-    def changed(self, altered: Tensor, sources: Tensor) -> Tensor:
-        """Whether each altered image has another label than the image that `sources` numbers."""
-        labels, logits = self.labels[sources], self._logits(altered, half=self.doubt is not None)
+    def changed(self, altered: Callable[[Tensor], Tensor], sources: Tensor) -> Tensor:
+        """Whether each altered image has another label than the image that `sources` numbers.
+
+        `altered` makes those at the given places in `sources`, so that only a batch is held at a time.
+        """
+        labels, places = self.labels[sources], torch.arange(len(sources), device=sources.device)
+        changed = torch.zeros_like(places, dtype=torch.bool)
         if self.doubt is not None:
+            margins = torch.cat(
+                [
+                    margin_against(self._logits(altered(batch), half=True), labels[batch])
+                    for batch in places.split(self.batch_size)
+                ]
+            )
             # Negated, so that NaN counts as close.
-            close = ~(margin_against(logits, labels).abs() > self.doubt[sources])
-            if close.any():
-                logits[close] = self._logits(altered[close])
-        return logits.argmax(1) != labels
+            changed, places = margins > 0, places[~(margins.abs() > self.doubt[sources])]
+        for batch in places.split(self.batch_size) if len(places) else ():
+            changed[batch] = self._logits(altered(batch)).argmax(1) != labels[batch]
+        return changed
 
     @torch.no_grad()
     def _logits(self, images: Tensor, half: bool = False) -> Tensor:

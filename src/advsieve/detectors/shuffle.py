@@ -4,6 +4,7 @@ import math
 import secrets
 from collections.abc import Iterator
 from fractions import Fraction
+from itertools import chain
 from typing import Literal
 
 import torch
@@ -29,13 +30,13 @@ def votes_needed(shuffles: int, ratio: float) -> int:
     return max(1, math.floor(shuffles * Fraction(str(ratio))))
 
 
-def _views(
-    batch: Tensor, permutations: Tensor, pairs: Tensor | None = None
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Batches of shuffled images and their sources, for these (image, round) pairs or for all."""
-    pairs = torch.ones_like(permutations[..., 0]).nonzero() if pairs is None else pairs
-    for image, turn in (chunk.T for chunk in pairs.split(batch_size_for(batch))):
-        yield shuffle_patches(batch[image], permutations[image, turn]), image
+def _changed(screen: Screen, batch: Tensor, permutations: Tensor, wanted: Tensor) -> Tensor:
+    """N×shuffles: whether each of the `wanted` shuffles changes its image's label."""
+    image, turn = wanted.nonzero().T
+    found = screen.changed(
+        lambda at: shuffle_patches(batch[image[at]], permutations[image[at], turn[at]]), image
+    )
+    return torch.zeros_like(wanted).masked_scatter(wanted, found)
 
 
 class ShuffleDetect(ClassifierDetector):
@@ -105,17 +106,18 @@ class ShuffleDetect(ClassifierDetector):
         """N×shuffles: whether each shuffle changes the image's label."""
         tables = []
         for batch, permutations in self._batches(images):
-            screen = Screen(self.classifier, batch, self.screened)
-            tables += [screen.changed(*each) for each in _views(batch, permutations)]
-        return torch.cat(tables).view(-1, self.shuffles).to(images.device)
+            everything = torch.ones_like(permutations[..., 0], dtype=torch.bool)
+            tables.append(
+                _changed(Screen(self.classifier, batch, self.screened), batch, permutations, everything)
+            )
+        return torch.cat(tables).to(images.device)
 
     def shuffled_labels(self, images: Tensor) -> Tensor:
         """N×(1 + shuffles): each image's label, and then its label after each shuffle."""
         tables = []
         for batch, permutations in self._batches(images):
-            labels = predict(self.classifier, batch)
-            shuffled = torch.cat([predict(self.classifier, each) for each, _ in _views(batch, permutations)])
-            tables.append(torch.cat([labels[:, None], shuffled.view(len(batch), -1)], dim=1))
+            views = chain([batch], (shuffle_patches(batch, orders) for orders in permutations.unbind(1)))
+            tables.append(torch.stack([predict(self.classifier, each) for each in views], dim=1))
         return torch.cat(tables).to(images.device)
 
     def surrogate(self, images: Tensor) -> Tensor:
@@ -168,11 +170,10 @@ class ShuffleDetect(ClassifierDetector):
                     more = votes_to_cast(self.shuffles, needed, self.error_rate)[cast.cpu(), votes.cpu()].to(
                         cast
                     )
-                pairs = torch.nonzero((rounds >= cast[:, None]) & (rounds < (cast + more)[:, None]))
-                if not len(pairs):
+                if not more.any():
                     break
-                changed = torch.cat([screen.changed(*each) for each in _views(batch, permutations, pairs)])
-                votes.index_add_(0, pairs[:, 0], changed.long())
+                wanted = (rounds >= cast[:, None]) & (rounds < (cast + more)[:, None])
+                votes += _changed(screen, batch, permutations, wanted).sum(1)
                 cast += more
             counts.append(torch.stack([votes, cast]).cpu())
         return torch.cat(counts, dim=1).to(images.device)

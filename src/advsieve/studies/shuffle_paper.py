@@ -131,7 +131,7 @@ def _costs(runtime: Runtime, plan: ShufflePlan, network: nn.Module, image: Tenso
         ShuffleDetect(network.to(runtime.device), plan.shuffles, fixed="paper"),
         as_images(image).to(runtime.device),
     )
-    network(image)
+    float(detector.score(image))  # the first call chooses its kernels
     start = time.perf_counter()
     float(detector.score(image))
     middle = time.perf_counter()
