@@ -15,9 +15,8 @@ purifier:
   gains: [1]
 nss_paper:
   limit: 1000  # test images
-  long_limit: null  # those of them for attacks of over 100 steps; null is all
   epochs: null  # for the substitute and the comparison defences; null is the classifier's
   hardening: {steps: 7, travel: 2.5}  # of the adversarially trained defences
-  white_steps: [7, 20, 40, 100, 1000]
+  white_steps: [7, 20, 40, 100, 1000]  # beyond 100, only on the images that 100 steps fail on
   sweep_scales: [0.25, 0.5, 1, 1.69]  # of eps; the last is 0.5 on MNIST
   sweep_steps: [7, 40, 100]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from advsieve.attacks.base import Attack
+from advsieve.attacks.base import Attack, Attacked
 from advsieve.attacks.budget import Budget
 from advsieve.attacks.pgd import Pgd
 from advsieve.guard import Guard
@@ -28,20 +28,17 @@ from advsieve.store import Tensors
 
 _THERMOMETER_LEVELS = 16
 _EXAMPLES = 8
+# A longer attack gets only the images that one of this many steps fails on.
 _LONG_ATTACK = 100
 
 
 @dataclass(frozen=True)
 class NssPlan:
-    """`epochs` trains the substitute and the comparison defences; with None they get the classifier's.
-
-    Attacks of over 100 steps get only the first `long_limit` images.
-    """
+    """`epochs` trains the substitute and the comparison defences; with None they get the classifier's."""
 
     limit: int
     hardening: Hardening
     epochs: int | None = None
-    long_limit: int | None = None
     white_steps: Sequence[int] = (7, 20, 40, 100, 1000)
     sweep_scales: Sequence[float] = (0.25, 0.5, 1, 1.68)
     sweep_steps: Sequence[int] = (7, 40, 100)
@@ -75,17 +72,24 @@ def investigate(
     )
     defences = {"none": guard.classifier, "nss + bm3d": guard, **others}
 
-    def attacked(attack: Attack, target: nn.Module, count: int | None = None) -> Tensor:
-        title = f"Attacking at {attack.budget}"
-        return attack_set(runtime, title, attack, target, images[:count], labels[:count]).images
+    def made(attack: Attack, target: nn.Module, rows: Tensor | slice = slice(None)) -> Attacked:
+        return attack_set(
+            runtime, f"Attacking at {attack.budget}", attack, target, images[rows], labels[rows]
+        )
+
+    def attacked(attack: Attack, target: nn.Module) -> Tensor:
+        return made(attack, target).images
 
     def accuracy(name: str, images: Tensor) -> Estimate:
-        return rate(_labels(runtime, defences[name], images) == labels[: len(images)])
+        return rate(_labels(runtime, defences[name], images) == labels)
 
     def white_box(name: str, steps: int, size: float = eps) -> Tensor:
         target = _Purifying(guard) if defences[name] is guard else defences[name]
-        count = plan.long_limit if steps > _LONG_ATTACK else None
-        return attacked(Pgd(Budget("linf", size), steps), target, count)
+        attack = Pgd(Budget("linf", size), steps)
+        short = made(replace(attack, steps=min(steps, _LONG_ATTACK)), target)
+        if steps > _LONG_ATTACK and (left := short.eligible & ~short.succeeded).any():
+            short.images[left] = made(attack, target, left).images
+        return short.images
 
     transferred = {key: attacked(attack, substitute) for key, attack in attacks.items()}
     # A grey-box attacker has the network, but not what is put in front of it.
@@ -96,7 +100,6 @@ def investigate(
     }
     sizes = [min(1.0, eps * scale) for scale in plan.sweep_scales]
     strongest = to_uint8(white_box("nss + bm3d", max(plan.white_steps))[:_EXAMPLES])
-    shown = len(strongest)
     return Findings(
         {name: accuracy(name, images) for name in defences},
         {name: {key: accuracy(name, each) for key, each in transferred.items()} for name in defences},
@@ -114,8 +117,8 @@ def investigate(
             for steps in plan.sweep_steps
         },
         {name: each.outcomes for name, each in judge_guard(runtime, guard, attacks, [test]).items()},
-        {"clean": images[:shown]}
-        | {key: to_uint8(attacked(each, guard.classifier)[:shown]) for key, each in attacks.items()},
+        {"clean": images[:_EXAMPLES]}
+        | {key: to_uint8(attacked(each, guard.classifier)[:_EXAMPLES]) for key, each in attacks.items()},
         (strongest, to_uint8(guard.purify(strongest))),
     )
 
