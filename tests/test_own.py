@@ -20,8 +20,8 @@ CODE = """
 from advsieve.nets.convnet import ConvNet
 
 class Net(ConvNet):
-    def __init__(self, width=8):
-        super().__init__(1, 10, (width, 16, 32))
+    def __init__(self, widths=(8, 16, 32)):
+        super().__init__(1, 10, widths)
 
     def forward(self, normalised):
         return super().forward(normalised * 0.3 + 0.1)
@@ -55,7 +55,7 @@ def here(digit_net, digits, tmp_path, monkeypatch):
 
 
 def test_from_a_model_and_a_folder_to_verdicts_and_a_report(here, digit_net, digits, capsys):
-    small = ["purifier.pairs=40", "detector.lessons=200", "+classifier.width=8"]
+    small = ["purifier.pairs=40", "detector.lessons=200", "+classifier.widths=[8,16,32]"]
     launch("train", [*here, *small, f"dataset.class_names=[{','.join(WORDS)}]"])
     suggested = shlex.split(capsys.readouterr().out.partition("images with: advsieve")[2])
     main([*suggested, *QUIET, *SHORT, "output_dir=judged"])

@@ -34,10 +34,11 @@ from advsieve.stages.own import repair_plan
 def run(values: dict[str, Any], folder: Path) -> None:
     if values["dataset"]["name"] == "photos":
         raise InputError("photos are too few to fit a guard on. Run: python evaluate.py dataset=photos")
-    if "widths" in values.get("classifier", {}):
-        _train_and_guard(TrainSettings.parse(values), folder)
-    else:
+    # Any other key could also be an argument for the user's own network.
+    if {"name", "_target_"} <= values.get("classifier", {}).keys():
         _guard_given(GivenTrainSettings.parse(values), folder)
+    else:
+        _train_and_guard(TrainSettings.parse(values), folder)
 
 
 def _train_and_guard(settings: TrainSettings, folder: Path) -> None:
