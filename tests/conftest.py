@@ -13,9 +13,7 @@ from commands import QUIET, SMALL
 
 from advsieve.cli.main import launch
 from advsieve.data.splits import open_splits
-from advsieve.loops.runtime import Runtime
-from advsieve.loops.training import Recipe
-from advsieve.stages.classifier import build_classifier, train_classifier
+from advsieve.stages.classifier import build_classifier
 
 ROOT = Path(__file__).parents[1]
 
@@ -72,18 +70,9 @@ def digits(digit_splits):
 
 
 @pytest.fixture(scope="session")
-def digit_net(digit_splits):
-    network = build_classifier((1, 28, 28), 10, (8, 16, 32), None, 0)
-    train = digit_splits.train.load()[1:]
-    recipe = Recipe(4, 32, 0.2, one_cycle=True)
-    train_classifier(
-        Runtime("cpu", precision="32-true", progress=False),
-        network,
-        recipe,
-        train,
-        digit_splits.defence.load(32)[1:],
-    )
-    return network
+def digit_net():
+    """Four epochs on mnist5k. It is kept, as each version of torch would train a slightly different one."""
+    return build_classifier((1, 28, 28), 10, (8, 16, 32), ROOT / "tests/digit_net.safetensors", 0)
 
 
 @pytest.fixture(scope="session")

@@ -235,7 +235,7 @@ def test_a_detector_of_your_own_takes_one_file_and_one_yaml(project, tmp_path):
 
 
 def test_chunks_change_nothing(project, tmp_path, monkeypatch):
-    monkeypatch.setattr("advsieve.loops.shards._SHARD_PIXELS", 28 * 28 * 10)
+    monkeypatch.setattr("advsieve.loops.shards._SHARD_PIXELS", {"cpu": 28 * 28 * 10})
     arguments = "dataset=mnist5k", "limit=25", "detector=margin"
     whole = evaluate(tmp_path, *arguments)
     monkeypatch.setattr("advsieve.stages.score._SHARDS_AT_ONCE", 2)

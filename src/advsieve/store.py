@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from advsieve.files import write_atomically
 
 # Raise it when a stage would give another result for the same inputs, so that old entries are not hit.
-REVISION = 2
+REVISION = 3
 _LIBRARIES = ("advsieve", "torch", "torchvision", "timm")
 _PLAIN = (int, float, str, list, tuple, Tensor)
 

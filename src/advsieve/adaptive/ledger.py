@@ -15,6 +15,7 @@ from advsieve.images import to_uint8
 # An image's harm: 1 for a wrong label, and 2 more if it is not flagged. Luck counts for a share of each.
 WRONG, UNDETECTED = 1.0, 3.0
 _RANDOM_DRAWS = 6
+_RISK_COST = 0.4
 
 
 class Ledger:
@@ -60,6 +61,17 @@ class Ledger:
         harms = []
         for _ in range(_RANDOM_DRAWS if self.traits.random_labels else 1):
             verdict = self.guard.reseeded(next(self._seeds))(images)
-            safely_below = verdict.score <= self.guard.threshold - 2 * self.traits.score_noise
-            harms.append((verdict.label != labels) * (1 + ~verdict.flagged * (1.0 + safely_below)))
+            risk = self._risk(verdict.score)
+            passed = torch.where(risk > 0, 2 - _RISK_COST * risk, UNDETECTED)
+            # Without a purifier the label is the same on either side of the threshold.
+            caught = WRONG - _RISK_COST * risk * (self.guard.purifier is not None)
+            harms.append((verdict.label != labels) * torch.where(verdict.flagged, caught, passed))
         return torch.stack(harms).mean(0)
+
+    def _risk(self, scores: Tensor) -> Tensor:
+        """From 0 to 1: how near a random detector's score is to landing on the threshold's other side."""
+        if not self.traits.score_noise:
+            return torch.zeros_like(scores, dtype=torch.float32)
+        return (
+            (1 - (scores - self.guard.threshold).abs() / (2 * self.traits.score_noise)).clamp(min=0).float()
+        )

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from advsieve.nets.fitted import Fitted
 
-_PENALTY = 0.3
+# Against the weights' penalty. It is the same as scikit-learn's C, which is being renamed.
+_DATA_WEIGHT = 0.3
 _TAIL, _SOFTER = 0.98, 0.75
 
 
@@ -33,8 +34,9 @@ class Experts(Fitted):
         attacked = torch.arange(len(rows)) >= len(negatives)
         weights = rows.new_zeros(len(columns), rows.shape[1])
         for expert, chosen in zip(weights, map(list, columns), strict=True):
-            model = LogisticRegression(C=_PENALTY, class_weight="balanced", max_iter=2000)
-            expert[chosen] = rows.new_tensor(model.fit(rows[:, chosen].numpy(), attacked.numpy()).coef_[0])
+            model = LogisticRegression(class_weight="balanced", max_iter=2000)
+            model.fit(rows[:, chosen].numpy(), attacked.numpy(), sample_weight=_DATA_WEIGHT)
+            expert[chosen] = rows.new_tensor(model.coef_[0])
         median, tail = (rows[~attacked] @ weights.T).quantile(rows.new_tensor([0.5, _TAIL]), dim=0)
         width = (tail - median).clamp(min=1e-3)
         width[1:] /= _SOFTER
