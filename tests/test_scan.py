@@ -151,3 +151,16 @@ def test_commands_load_only_what_they_need(code, absent):
         [sys.executable, "-c", f"import sys, {code}; print(*sys.modules)"], text=True
     )
     assert "advsieve.cli" in loaded and not absent & set(loaded.split())
+
+
+def test_purify_batches_by_shape_and_passes_over_a_bad_picture(crops, tmp_path, capsys):
+    pictures = {"a": crops[5], "b": crops[6, :1], "c": crops[7]}
+    for name, image in pictures.items():
+        (tmp_path / f"{name}.png").write_bytes(encode_image(image, "PNG"))
+    Image.new("F", (32, 32), float("nan")).save(tmp_path / "bad.tiff")
+    with pytest.raises(SystemExit) as stopped:
+        main(["purify", str(tmp_path), "--output", str(tmp_path / "out"), "--sigma", "0.05"])
+    assert stopped.value.code == 3 and "bad.tiff" in capsys.readouterr().err
+    for name, image in pictures.items():
+        wanted = denoise(image[None], sigma=0.05)[0].clamp(0, 1)
+        assert torch.allclose(read_image(tmp_path / f"out/{name}.png"), wanted, atol=0.6 / 255)

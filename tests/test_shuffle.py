@@ -164,3 +164,11 @@ def test_half_precision_casts_the_same_votes(offset, least, most, monkeypatch):
     network.linear.register_forward_hook(lambda *call: exact.append(len(call[2]) * (call[2].itemsize == 4)))
     assert torch.equal(ShuffleDetect(network, seed=0).votes(images), wanted)
     assert 0 < wanted.float().mean() < 1 and least <= (sum(exact) - 8) / 800 <= most
+
+
+def test_a_network_that_cannot_run_in_bfloat16_still_votes(monkeypatch):
+    monkeypatch.setattr("advsieve.screening.has_bfloat16", lambda device: True)
+    network, images = Brittle(0), torch.rand(4, 3, 32, 32)
+    wanted = ShuffleDetect(network, seed=0, screened=False).score(images)
+    network.linear.register_forward_hook(lambda _, __, output: torch.from_numpy(output.numpy()))
+    assert torch.equal(ShuffleDetect(network, seed=0).score(images), wanted) and wanted.any()

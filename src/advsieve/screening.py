@@ -1,6 +1,7 @@
 """Whether altered images keep their labels, asked in bfloat16 first and in float32 for the close calls."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 
 import torch
@@ -38,8 +39,10 @@ class Screen:
         self.doubt: Tensor | None = None
         large = sum(each.numel() for each in classifier.parameters()) >= _LEAST_WEIGHTS
         if half and large and has_bfloat16(images.device.type):
-            error = (self._logits(images, half=True) - logits).abs().amax(1)
-            self.doubt = _ERRORS * error + _SHARE * logits.abs().amax(1)
+            # It has just run in float32, so a failure here means that it has a step without bfloat16.
+            with suppress(RuntimeError, TypeError):
+                error = (self._logits(images, half=True) - logits).abs().amax(1)
+                self.doubt = _ERRORS * error + _SHARE * logits.abs().amax(1)
 
     def changed(self, altered: Callable[[Tensor], Tensor], sources: Tensor) -> Tensor:
         """Whether each altered image has another label than the image that `sources` numbers.

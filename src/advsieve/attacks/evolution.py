@@ -16,13 +16,16 @@ from advsieve.errors import InputError
 _TILES = (16, 32, 48)
 _INHERITED = 0.8
 _LEAST_GAIN = 0.02
+# At full pace the noise in the steps soon undoes their gain, which a targeted attack cannot afford.
+_STALL, _LEAST_PACE = 6, 1 / 8
 
 
 @dataclass(frozen=True)
 class Evolution:
     """Each generation mutates the parent into `population` children, in opposite pairs, by ±`mutation` on
-    square tiles. The next parent moves each pixel by `mutation` the way that the fitter children did, in this
-    and recent generations. An image stops at its first success, or after `patience` generations with no gain.
+    square tiles. The next parent moves each pixel the way that the fitter children did, in this and recent
+    generations: by `mutation` at first, and by half as much after each stall. An image stops at its first
+    success, or after `patience` generations with no gain.
     """
 
     budget: Budget
@@ -41,6 +44,7 @@ class Evolution:
     ) -> Tensor:
         parents, heritage, best = images.clone(), torch.zeros_like(images), images.clone()
         fittest, stale = images.new_full((len(images),), -torch.inf), torch.zeros_like(labels)
+        pace = torch.full_like(fittest, self.mutation)
         live, sign = torch.arange(len(images), device=images.device), -1 if self.targeted else 1
         for generation in range(self.generations):
             mutations = self._mutations([generators[row] for row in live.tolist()], images, generation)
@@ -58,6 +62,8 @@ class Evolution:
 
             top, child = fitness.masked_fill(won, torch.inf).max(1)
             stale[live] = torch.where(top > fittest[live] + _LEAST_GAIN, 0, stale[live] + 1)
+            stalled = stale[live] % _STALL == _STALL - 1
+            pace[live] = (pace[live] / (1 + stalled)).clamp(min=self.mutation * _LEAST_PACE)
             better = top > fittest[live]
             best[live[better]] = children.unflatten(0, (-1, size))[better, child[better]]
             fittest[live[better]] = top[better]
@@ -67,7 +73,7 @@ class Evolution:
                 "np,npchw->nchw", advantage, mutations
             )
             parents[live] = self.budget.moved(
-                images[live], parents[live], self.mutation * heritage[live].sign()
+                images[live], parents[live], pace[live, None, None, None] * heritage[live].sign()
             )
             live = live[~won.any(1) & (stale[live] < self.patience)]
             if not len(live):

@@ -18,7 +18,7 @@ from advsieve.cli.section import fraction
 from advsieve.data.pictures import conformed
 from advsieve.errors import InputError
 from advsieve.files import write_atomically
-from advsieve.images import encode_image, read_image
+from advsieve.images import as_images, encode_image, read_image
 from advsieve.purifiers.adaptive_bm3d import AdaptiveBm3d
 
 _VALUES_AT_ONCE = 2**20
@@ -58,7 +58,7 @@ def _batches(paths: Iterable[Path], unreadable: Callable[[InputError], None]) ->
     values = 0
     for path in paths:
         try:
-            image = read_image(path)
+            image = _checked(path)
         except InputError as error:
             unreadable(error)
             continue
@@ -68,6 +68,15 @@ def _batches(paths: Iterable[Path], unreadable: Callable[[InputError], None]) ->
             yield from waiting.values()
             waiting, values = {}, 0
     yield from waiting.values()
+
+
+def _checked(path: Path) -> Tensor:
+    """A float picture can hold any values, and must not spoil its batch."""
+    image = read_image(path)
+    try:
+        return as_images(image[None])[0]
+    except InputError as error:
+        raise InputError(f"Cannot purify {path}. {error}") from error
 
 
 def _purifier(options: Namespace) -> Callable[[Tensor], Tensor]:
