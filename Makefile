@@ -9,7 +9,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable ".[bm3d,bench,dev]"
+	$(BIN)/python -m pip install --quiet --editable ".[bm3d,transformers,bench,dev]"
 	touch $@
 
 demo: install

@@ -6,9 +6,6 @@ The settings are those of evaluate.py, whose stored attack sets are reused.
 """
 
 import argparse
-import json
-import shlex
-import sys
 from collections.abc import Iterator
 from functools import partial
 from io import BytesIO
@@ -26,23 +23,24 @@ from advsieve.calibration import conformal_threshold
 from advsieve.classify import predict
 from advsieve.cli.main import keep_freed_memory
 from advsieve.cli.settings import EvaluateSettings
-from advsieve.data.pictures import conformed
 from advsieve.data.splits import open_splits
 from advsieve.data.tree import FileTree
 from advsieve.detectors.fused import FAMILIES, PARTS, STATISTICS, VIEWS, FusedDetector
 from advsieve.detectors.shuffle import ShuffleDetect
-from advsieve.files import cache_folder, write_atomically
-from advsieve.images import encode_image, read_image, to_uint8
+from advsieve.files import cache_folder
+from advsieve.images import encode_image, to_uint8
 from advsieve.loops.runtime import Runtime
 from advsieve.metrics import auroc, rate
 from advsieve.ops.colour import to_grey
+from advsieve.pictures.decode import read_image
 from advsieve.report.shuffle_paper import sequential_cells
-from advsieve.report.tables import Table, cell, print_tables
+from advsieve.report.tables import Table, cell
 from advsieve.stages.attack import attack_set
 from advsieve.stages.detector import measure_set
 from advsieve.stages.lessons import attacked_lessons, clean_lessons, lesson_count, with_unfamiliar
 from advsieve.store import Store
 from benchmarks.measure import timed
+from benchmarks.results import write_tables
 
 
 class Bench:
@@ -55,7 +53,11 @@ class Bench:
         self.settings = EvaluateSettings.parse(OmegaConf.to_container(config, resolve=True))
         sizes = self.guard.about["splits"]
         self.splits = open_splits(
-            self.settings.dataset.name, options.data_dir, sizes["defence"], sizes["calibration"]
+            self.settings.dataset.name,
+            options.data_dir,
+            sizes["defence"],
+            sizes["calibration"],
+            self.guard.preprocessing,
         )
         self.runtime = Runtime(store=Store(cache_folder() / "stages"))
 
@@ -142,7 +144,7 @@ class Bench:
                 : self.options.count
             ]
             pictures = [read_image(BytesIO(content), name) for _, name, content in tree.read(names)]
-            whole = torch.stack([conformed(each, self.guard.image_shape) for each in pictures])
+            whole = torch.stack([self.guard.preprocessing(each) for each in pictures]) / 255
             corners = [
                 each[:, -height:, :width]
                 for each in pictures
@@ -154,7 +156,7 @@ class Bench:
                 "resized, JPEG 75": torch.stack(
                     [read_image(BytesIO(encode_image(each, "JPEG", quality=75))) for each in whole]
                 ),
-                "cropped": torch.stack([conformed(each, self.guard.image_shape) for each in corners])
+                "cropped": torch.stack([each.expand(self.guard.image_shape) for each in corners])
                 if corners
                 else whole[:0],
             }
@@ -173,7 +175,7 @@ class Bench:
                 sent = (
                     to_uint8(F.interpolate(images, scale_factor=scale, mode="bicubic", antialias=True)) / 255
                 )
-                seen = to_uint8(torch.stack([conformed(each, images.shape[1:]) for each in sent]))
+                seen = torch.stack([*map(self.guard.preprocessing, sent)])
                 fools = predict(self.guard.classifier, seen / 255) != labels[succeeded]
                 cells += [cell(rate(fools)), cell(rate(self.guard.flag(seen[fools])))]
             rows.append([name, *cells])
@@ -244,12 +246,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("outputs/bench/tables.json"))
     options = parser.parse_intermixed_args()
     keep_freed_memory()
-    print_tables(tables := list(getattr(Bench(options), options.measure)()))
-    command = shlex.join(["python", "-m", "benchmarks.detection", *sys.argv[1:]])
-    write_atomically(
-        options.output,
-        json.dumps({"command": command, "notes": [], "tables": [each._asdict() for each in tables]}),
-    )
+    write_tables("detection", list(getattr(Bench(options), options.measure)()), options.output)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from advsieve import ShuffleDetect, bundle
@@ -18,19 +19,15 @@ from advsieve.attacks.base import run_attack
 from advsieve.attacks.budget import Budget
 from advsieve.attacks.pgd import Pgd
 from advsieve.classify import predict
-from advsieve.data.pictures import conformed
 from advsieve.images import encode_image
 from advsieve.ops.shuffle import draw_permutations, shuffle_patches
 from benchmarks.measure import Row, photo_crops, race, timed
 
 _COMMAND = [str(Path(sys.executable).with_name("advsieve"))]
 _READ = "import sys, pathlib, torch, advsieve; paths = sorted(pathlib.Path(sys.argv[1]).iterdir()); "
-_OPEN = _READ + (
-    "from advsieve.data.pictures import conformed; guard = advsieve.Guard.load(sys.argv[2]); "
-    "images = torch.stack([conformed(advsieve.read_image(each), guard.image_shape) for each in paths]); "
-)
-_SCAN = _OPEN + "guard(images)"
-_LABEL = _OPEN + "labels = guard.classifier(images).argmax(1); "
+_OPEN = _READ + "guard = advsieve.Guard.load(sys.argv[2]); "
+_SCAN = _OPEN + "guard(paths)"
+_LABEL = _OPEN + "images = guard.preprocess(paths); labels = guard.classifier(images).argmax(1); "
 # The command keeps a fifth of the pictures for testing.
 _FIT = _LABEL + "rest = len(images) // 5; advsieve.Guard.fit(guard.classifier, images[rest:], labels[rest:])"
 _AUDIT = _LABEL + "advsieve.audit(guard, images, labels, study=0)"
@@ -71,12 +68,14 @@ def _write(folder: Path, images: Tensor, count: int) -> Path:
 def interfaces(guard: Path) -> Iterator[Row]:
     """For a guard whose classifier `train.py` trained."""
     loaded, python = bundle.load(guard), [sys.executable, "-c"]
-    crops = torch.stack([conformed(each, loaded.image_shape) for each in photo_crops(64, 224)])
+    crops = loaded.preprocess(list(photo_crops(64, 224)))
     with TemporaryDirectory() as scratch:
         folders = {
             count: _write(Path(scratch, str(count)), crops, count) for count in (1, 8, 100, 128, 600, 5000)
         }
-        large = _write(Path(scratch, "large"), conformed(photo_crops(1, 224)[0], (3, 1500, 2000))[None], 1)
+        large = _write(
+            Path(scratch, "large"), F.interpolate(photo_crops(1, 224), (1500, 2000), mode="bilinear"), 1
+        )
         inputs = {"1 file": folders[1], "5,000 files": folders[5000], "3 megapixels": large}
         out, quiet = Path(scratch, "out"), ["dataset=folder", "logger=csv", f"output_dir={scratch}/run"]
         jobs = {
@@ -117,8 +116,7 @@ def interfaces(guard: Path) -> Iterator[Row]:
 
 def scale(guard: Path) -> Iterator[Row]:
     """evaluate.py with one cheap attack, on the usual number of pictures and on ten times that."""
-    shape = bundle.load(guard).image_shape
-    crops = torch.stack([conformed(each, shape) for each in photo_crops(64, 224)])
+    crops = bundle.load(guard).preprocess(list(photo_crops(64, 224)))
     for count in (10_000, 100_000):
         with TemporaryDirectory() as scratch:
             settings = [
@@ -142,7 +140,7 @@ def against_art_loop(guard: Path, device: str) -> Iterator[Row]:
     loaded = bundle.load(guard)
     network, shape = loaded.classifier.to(device), loaded.image_shape
     count = 128 if shape[1] <= 64 or device != "cpu" else 4
-    images = torch.stack([conformed(each, shape) for each in photo_crops(count, 224)]).to(device)
+    images = loaded.preprocess(list(photo_crops(count, 224))).to(device)
     labels, classes = predict(network, images), network(images[:1]).shape[1]
     kind = "cpu" if device == "cpu" else "gpu"
     wrapped = PyTorchClassifier(

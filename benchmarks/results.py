@@ -7,8 +7,12 @@ A page asks for tables with `<!-- results NAME: KEY KEY -->`, up to `<!-- end --
 
 import json
 import re
+import shlex
 import sys
 from pathlib import Path
+
+from advsieve.files import write_atomically
+from advsieve.report.tables import Table, print_tables
 
 ROOT = Path(__file__).parents[1]
 _BLOCK = re.compile(r"(<!-- results (\S+): ([^>]*) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -17,8 +21,16 @@ _PLACES = {
     r"(data_dir=|--data-dir )\S+": r"\1DATA",
     r"(guard=|--guard )\S+": r"\1GUARD",
     r"--photos( [^-\s]\S*)+": "--photos PHOTOS...",
+    r"(uploads \w+) \S+": r"\1 PHOTOS",
     r" (--output \S+|logger=\w+|trainer\.progress=\w+)": "",
 }
+
+
+def write_tables(module: str, tables: list[Table], path: Path) -> None:
+    print_tables(tables)
+    command = shlex.join(["python", "-m", f"benchmarks.{module}", *sys.argv[1:]])
+    result = {"command": command, "notes": [], "tables": [each._asdict() for each in tables]}
+    write_atomically(path, json.dumps(result))
 
 
 def keep(name: str, path: Path) -> None:

@@ -5,6 +5,7 @@ eps_l2: null  # null is the data set's L2 budget, scaled as eps is
 false_alarm: null  # null is 0.02, or the paper's rule for detector=shuffle
 
 hydra:
+  output_subdir: null  # .hydra/ is written once the output folder is known to be free
   run:
     dir: ${output_dir}
   sweep:

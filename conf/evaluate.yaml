@@ -12,6 +12,7 @@ defaults:
   - override hydra/hydra_logging: none
 
 output_dir: outputs/evaluate/${dataset.name}/${now:%Y-%m-%d_%H-%M-%S_%f}
+eps: null  # the L∞ budget; null is the one that the guard was fitted for, or else the data set's
 guard: null  # null is the data set's latest
 limit: ${dataset.limit}  # source images; null is all
 classifier:  # for photos and imagenet, or the code of your own network

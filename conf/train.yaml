@@ -15,3 +15,4 @@ defaults:
   - override hydra/hydra_logging: none
 
 output_dir: outputs/train/${dataset.name}/${now:%Y-%m-%d_%H-%M-%S_%f}
+overwrite: false  # true lets other settings into an output_dir that holds a guard

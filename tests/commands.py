@@ -4,7 +4,8 @@ import csv
 import json
 from pathlib import Path
 
-from advsieve.cli.main import launch
+from advsieve.cli.main import launch, main
+from advsieve.images import encode_image
 
 ROOT = Path(__file__).parents[1]
 QUIET = ["logger=csv", "trainer.progress=false", "trainer.accelerator=cpu"]
@@ -19,6 +20,25 @@ SHORT = [
     "suite.attacks.pgd_l2_targeted.steps=5",
     "suite.attacks.adaptive.effort.steps=5",
 ]
+
+
+def advsieve(*arguments):
+    """The command's exit status."""
+    try:
+        main([*map(str, arguments)])
+    except SystemExit as stopped:
+        return stopped.code
+    return 0
+
+
+def save(path, image):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_bytes(encode_image(image, "PNG"))
+
+
+def rows_of(path):
+    with Path(path).open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
 
 
 def evaluate(folder, *arguments):

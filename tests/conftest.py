@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import settings
 from skimage import data
 
 # Triton reads this when it is first imported, which Lightning brings about.
@@ -14,6 +15,9 @@ from commands import QUIET, SMALL
 from advsieve.cli.main import launch
 from advsieve.data.splits import open_splits
 from advsieve.stages.classifier import build_classifier
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
 
 ROOT = Path(__file__).parents[1]
 
@@ -92,7 +96,7 @@ def fused_guard(digit_net, digit_splits, digit_guard):
     _, images, labels = digit_splits.calibration.load()
     detector = advsieve.FusedDetector(digit_net, lessons=600)
     guard = advsieve.Guard.fit(
-        digit_net, images, labels, 76 / 255, detector=detector, repair=False, progress=False
+        digit_net, images, labels, 76 / 255, resize="stretch", detector=detector, repair=False, progress=False
     )
     guard.purifier, guard.recovery = digit_guard.purifier, digit_guard.recovery
     return guard
@@ -112,3 +116,11 @@ def trained(tmp_path_factory):
 def project(trained, monkeypatch):
     monkeypatch.chdir(trained)
     return trained
+
+
+@pytest.fixture
+def saved_guard(fused_guard, tmp_path, monkeypatch):
+    """An empty working directory but for `guard`."""
+    monkeypatch.chdir(tmp_path)
+    about = {"class_names": [f"={digit}" for digit in range(10)], "file_gain": 2}
+    type(fused_guard)(**fused_guard.parts() | {"about": about}).save("guard")

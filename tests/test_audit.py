@@ -152,7 +152,7 @@ def test_a_full_audit(digit_guard, digits, norm, eps):
         == ((verdict.label != labels) & ~verdict.flagged).sum().item() / 24
         >= 0.95
     )
-    assert not failed(result) and len(result.checks) == 15 and "Undetected errors: " in str(result)
+    assert not failed(result) and len(result.checks) == 17 and "Undetected errors: " in str(result)
     curve = [point["undetected_error"] for point in result.curves["eps"]]
     assert curve[0] < 0.2 and curve[-1] == 1
     assert result.controls["random noise of the same size, flagged"].value == 1

@@ -15,7 +15,7 @@ from advsieve.cli.detector_settings import DetectorSettings
 from advsieve.cli.main import launch
 from advsieve.cli.settings import EvaluateSettings, GivenTrainSettings, TrainSettings
 from advsieve.loops.training import Learner
-from advsieve.stages.given import load_weights
+from advsieve.nets.checkpoints import load_weights
 from advsieve.store import fingerprint
 
 
@@ -53,7 +53,7 @@ def test_a_rerun_reuses_the_stages_and_a_changed_setting_does_not(project, tmp_p
     assert fingerprint(Guard.load(tmp_path / "guard")) == fingerprint(Guard.load(project / "trained/guard"))
     for change in ("seed=1", "eps=70/255", "purifier.grid=[0,0.5]", "regressor.training.rate=0.02"):
         with pytest.raises(RuntimeError, match="computed again"):
-            launch("train", [*QUIET, *SMALL, change, f"output_dir={tmp_path}"])
+            launch("train", [*QUIET, *SMALL, change, f"output_dir={tmp_path}", "overwrite=true"])
 
 
 def test_given_weights_and_the_papers_recipe(project, tmp_path, monkeypatch):
@@ -72,7 +72,7 @@ def test_given_weights_and_the_papers_recipe(project, tmp_path, monkeypatch):
     assert guard.recovery is None and guard.threshold == 0.505
 
 
-def test_other_detectors_rates_and_budgets(project, tmp_path):
+def test_other_detectors_rates_and_budgets(project, tmp_path, capsys):
     guard = [f"guard={project / 'trained/guard'}", "limit=100"]
     metrics, _ = evaluate(tmp_path, *guard, "false_alarm=0.5", "eps=0")
     assert metrics["setup"]["dataset"] == "mnist5k" and 0.3 < metrics["clean"]["false_alarm_rate"] < 0.7
@@ -83,7 +83,10 @@ def test_other_detectors_rates_and_budgets(project, tmp_path):
     shuffle = [*guard, "limit=10", "detector=shuffle", "detector.shuffles=10"]
     metrics, rows = evaluate(tmp_path, *shuffle)
     assert metrics["setup"]["threshold"] == 0.45 and evaluate(tmp_path, *shuffle)[1] == rows
-    assert evaluate(tmp_path, *shuffle, "false_alarm=0.02")[0]["setup"]["threshold"] == 1
+    with pytest.raises(SystemExit):
+        evaluate(tmp_path, *shuffle, "false_alarm=0.02")
+    lowest = re.search(r"flag nothing.* Use (false_alarm=\S+) or more", capsys.readouterr().err)[1]
+    assert evaluate(tmp_path, *shuffle, lowest)[0]["setup"]["threshold"] == pytest.approx(0.9)
     metrics, _ = evaluate(tmp_path, *guard, "detector=nss", "detector.kernel=rbf", "attack.steps=5")
     assert "Table 5" in (tmp_path / "report.html").read_text()
     assert metrics["attacks"]["pgd"]["auroc"] > 0.99
@@ -125,6 +128,18 @@ def test_the_default_is_resnet50_on_the_photos(tmp_path):
         ("train +attack.stepz=3", "no setting 'stepz'"),
         ("evaluate suite.attacks.pgd.steps=0", "steps ≥ 1"),
         ("evaluate experiment=hardened", "do not go together"),
+        ("train experiment=hardened classifier=folder", "Nothing would be hardened"),
+        ("train experiment=hardened classifier=mnist5k", "Nothing would be hardened"),
+        ("train experiment=hardened classifier.weights=model.pt", "Nothing would be hardened"),
+        ("train attack=pgd_l2 detector=margin", "attack=pgd_l2 would have no effect"),
+        ("train eps_l2=3", "eps_l2=3 would have no effect"),
+        ("train purifier=none recovery.images=5", "this guard has no purifier"),
+        ("train +dataset.size=64", "come at one size"),
+        ("train dataset.resize=crop", "such as 256, or stretch"),
+        ("train eps=0.003", "less than one grey level"),
+        ("train experiment=nss_paper +suite@suite=adaptive", "does not run the audit"),
+        ("train dataset=folder classifier.name=hf-hub:someone/net", "not one of timm's own"),
+        ("evaluate experiment=shuffle_paper detector=nss", "its own networks"),
         ("evaluate limit=0", "greater than 0"),
         ("evaluate detector.shuffles=3", "detector=shuffle"),
     ],

@@ -149,7 +149,7 @@ def test_imagenet_labels_are_the_classifiers_own(tmp_path):
     ("name", "sizes"),
     [
         ("mnist", (60000, 10000)),
-        ("cifar10", (34000, 10000)),
+        ("cifar10", (49000, 10000)),
         ("tiny_imagenet", (14000, 4000)),
         ("imagenet", (40, 260)),
     ],

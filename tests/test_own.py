@@ -4,16 +4,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from commands import QUIET, SHORT, read
+from commands import QUIET, SHORT, read, save
 from torchvision import models
 
-from advsieve import Guard, InputError
+from advsieve import Guard, InputError, Preprocessing, load_classifier
 from advsieve.cli.main import launch, main
-from advsieve.data.folder import PictureFolder
+from advsieve.data.folder import PictureFolder, with_labels
 from advsieve.data.splits import folder_splits
 from advsieve.detectors.margin import MarginDetector
-from advsieve.images import encode_image
-from advsieve.stages.given import given_classifier
 
 WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 CODE = """
@@ -26,11 +24,6 @@ class Net(ConvNet):
     def forward(self, normalised):
         return super().forward(normalised * 0.3 + 0.1)
 """
-
-
-def save(path, image):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(encode_image(image, "PNG"))
 
 
 @pytest.fixture
@@ -86,27 +79,31 @@ def test_folders_in_the_wrong_order_are_noticed_and_labels_can_be_left_out(here,
 
 
 def test_folder_labels_and_splits(tmp_path, digits):
+    def labelled(classes):
+        source = PictureFolder(tmp_path).source(Preprocessing((1, 28, 28)))[0]
+        return with_labels(source, classes, [], lambda images: torch.full((len(images),), 5))
+
     for index, name in enumerate(["2/a", "10/b", *(f"0/{each}" for each in range(18))]):
         save(tmp_path / f"{name}.png", digits[0][index])
     save(tmp_path / "2/copy.png", digits[0][0])
-    source = PictureFolder(tmp_path).source((1, 28, 28), 11, [], True)
+    source = labelled(11)
     assert len(source) == 20 and source.labels[source.names.index("folder/10/b.png")] == 10
     splits = folder_splits(source, [False] * 20, 100, 100, 4)
     assert [len(each) for each in (splits.defence, splits.calibration, splits.test)] == [8, 8, 4]
     seen = [name not in splits.test.names for name in source.names]
     assert folder_splits(source, seen, 0, 0, 4).test.names == splits.test.names
     with pytest.raises(InputError, match="Cannot tell which"):
-        PictureFolder(tmp_path).source((1, 28, 28), 5, [], True)
+        labelled(5)
     save(tmp_path / "loose.png", digits[0][50])
     with pytest.raises(InputError, match="no class folder"):
-        PictureFolder(tmp_path).source((1, 28, 28), 11, [], True)
+        labelled(11)
 
 
 @pytest.mark.parametrize("name", ["torchvision/resnet18", "resnet18"])
 def test_fine_tuned_weights_by_name(name, tmp_path, crops):
     network = models.resnet18(num_classes=3).eval()
     torch.save(network.state_dict(), tmp_path / "tuned.pt")
-    named = given_classifier(name, tmp_path / "tuned.pt")
+    named = load_classifier(name, tmp_path / "tuned.pt")
     Guard(named, MarginDetector(named), 0.0).save(tmp_path)
     mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
     assert torch.allclose(

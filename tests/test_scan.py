@@ -1,4 +1,3 @@
-import csv
 import json
 import os
 import struct
@@ -10,9 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from commands import advsieve, rows_of, save
 from PIL import Image
 
-from advsieve import Guard, denoise, read_image
+from advsieve import denoise, read_image
 from advsieve.attacks.base import run_attack
 from advsieve.attacks.budget import Budget
 from advsieve.attacks.pgd import Pgd
@@ -20,32 +20,7 @@ from advsieve.cli.main import main
 from advsieve.images import encode_image, to_uint8
 
 
-def advsieve(*arguments):
-    with pytest.raises(SystemExit) as stopped:
-        main([*map(str, arguments)])
-    return stopped.value.code
-
-
-def save(path, image):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(encode_image(image, "PNG"))
-
-
-def rows_of(path):
-    with path.open(newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
-
-
-@pytest.fixture
-def here(fused_guard, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Guard(
-        **fused_guard.parts()
-        | {"about": {"class_names": [f"={digit}" for digit in range(10)], "file_gain": 2}}
-    ).save("guard")
-
-
-def test_scan_gives_the_guards_verdicts_and_goes_on_past_bad_files(here, fused_guard, digits, capsys):
+def test_scan_gives_the_guards_verdicts_and_goes_on_past_bad_files(saved_guard, fused_guard, digits, capsys):
     attacked = run_attack(
         Pgd(Budget("linf", 0.3), 10), fused_guard.classifier, digits[0][:2], digits[1][:2], 0
     ).images
@@ -59,11 +34,17 @@ def test_scan_gives_the_guards_verdicts_and_goes_on_past_bad_files(here, fused_g
 
     assert advsieve("scan", names[0], "in", "missing.png", "--guard", "guard", "--output", "out/v.csv") == 3
     rows, verdict = rows_of(Path("out/v.csv")), fused_guard(images)
-    assert [row["file"] for row in rows] == ["./" + names[0], *names[1:], "in/z.jpg", "missing.png"]
+    assert [row["file"] for row in rows] == [
+        "./" + names[0],
+        *names[1:],
+        "in/notes.txt",
+        "in/z.jpg",
+        "missing.png",
+    ]
     assert [float(row["score"]) for row in rows[:4]] == pytest.approx(verdict.score.tolist())
-    assert [row["flagged"] for row in rows] == ["0", "0", "1", "1", "", ""]
+    assert [row["flagged"] for row in rows] == ["0", "0", "1", "1", "", "", ""]
     assert [row["class_name"] for row in rows[:4]] == [f"'={label}" for label in verdict.label.tolist()]
-    assert "cannot identify" in rows[4]["error"] and "No such file" in rows[5]["error"]
+    assert "cannot identify" in rows[5]["error"] and "No such file" in rows[6]["error"]
     assert (printed := capsys.readouterr().out).count("FLAGGED") == 2 and "\x1b" not in printed
 
     assert advsieve("scan", names[3], "--guard", "guard", "--output", "v.jsonl") == 1
@@ -72,7 +53,7 @@ def test_scan_gives_the_guards_verdicts_and_goes_on_past_bad_files(here, fused_g
     assert advsieve("scan", "in", "--guard", "guard", "--output", names[0]) == 2
 
 
-def test_every_form_of_a_picture_gets_its_label(here, digits):
+def test_every_form_of_a_picture_gets_its_label(saved_guard, digits):
     pixels = to_uint8(digits[0][0, 0]).numpy()
     grey, exif = Image.fromarray(pixels), Image.Exif()
     exif[0x0112] = 6
@@ -92,12 +73,14 @@ def test_every_form_of_a_picture_gets_its_label(here, digits):
     assert [row["file"] for row in rows if row["resized"] == "1"] == ["in/large.tif"]
 
 
-def test_real_picture_files_all_get_a_verdict(here, real_data):
-    assert advsieve("scan", real_data / "formats", "--guard", "guard", "--output", "v.csv") in (0, 1)
-    assert len(rows_of(Path("v.csv"))) == 161 + 8
+def test_real_picture_files_all_get_a_verdict(saved_guard, real_data):
+    assert advsieve("scan", real_data / "formats", "--guard", "guard", "--output", "v.csv") == 3
+    rows = rows_of(Path("v.csv"))
+    assert [Path(row["file"]).name for row in rows if row["error"]] == ["LICENSE"] * 2
+    assert len(rows) == 161 + 8 + 2
 
 
-def test_a_huge_picture_is_refused_from_its_header(here):
+def test_a_huge_picture_is_refused_from_its_header(saved_guard):
     header = b"IHDR" + struct.pack(">IIBBBBB", 11_000, 11_000, 8, 0, 0, 0, 0)
     chunks = (
         struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each))
@@ -108,7 +91,7 @@ def test_a_huge_picture_is_refused_from_its_header(here):
     assert "more than 100,000,000 pixels" in rows_of(Path("v.csv"))[0]["error"]
 
 
-def test_purify_never_overwrites_and_never_collides(here, crops, fused_guard, digits):
+def test_purify_never_overwrites_and_never_collides(saved_guard, crops, fused_guard, digits):
     for index, name in enumerate(["a/x.png", "a/x.bmp", "b/X.png"]):
         save(Path(name), crops[index])
     before = Path("a/x.png").read_bytes()

@@ -6,3 +6,4 @@ eps_l2: 0.5
 defence: 2500
 calibration: 1000
 limit: null
+resize: stretch  # how scan brings a picture of another size to this one

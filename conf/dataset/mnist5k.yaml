@@ -7,3 +7,4 @@ calibration: 1000
 limit: null
 part_of: mnist
 pairs: 2000
+resize: stretch  # how scan brings a picture of another size to this one

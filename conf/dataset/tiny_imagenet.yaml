@@ -6,3 +6,4 @@ defence: 2000
 calibration: 500
 limit: 1000
 pairs: 1500
+resize: stretch  # how scan brings a picture of another size to this one

@@ -10,8 +10,10 @@ if TYPE_CHECKING:
     from advsieve.detectors import Detector, FusedDetector, NssDetector, ShuffleDetect
     from advsieve.errors import InputError
     from advsieve.guard import Verdict
-    from advsieve.images import read_image
+    from advsieve.nets.named import load_classifier
     from advsieve.ops.nss import nss_features
+    from advsieve.pictures.decode import read_image
+    from advsieve.pictures.preprocessing import Preprocessing
 
 __all__ = [
     "Detector",
@@ -19,10 +21,12 @@ __all__ = [
     "Guard",
     "InputError",
     "NssDetector",
+    "Preprocessing",
     "ShuffleDetect",
     "Verdict",
     "audit",
     "denoise",
+    "load_classifier",
     "nss_features",
     "read_image",
     "search_lambda",
@@ -35,12 +39,14 @@ _HOMES = {
     "Guard": "api",
     "InputError": "errors",
     "NssDetector": "detectors",
+    "Preprocessing": "pictures.preprocessing",
     "ShuffleDetect": "detectors",
     "Verdict": "guard",
     "audit": "api",
     "denoise": "bm3d.denoise",
+    "load_classifier": "nets.named",
     "nss_features": "ops.nss",
-    "read_image": "images",
+    "read_image": "pictures.decode",
     "search_lambda": "bm3d.search",
 }
 

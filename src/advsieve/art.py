@@ -135,6 +135,9 @@ class _Gated(_Borrowed):
         logits = logits_of(guard.classifier, images)
         with torch.no_grad():
             excess = guard.detector.score(images) - guard.threshold
+            # What the guard cannot judge, it flags.
+            excess = torch.where(excess.isfinite() & logits.isfinite().all(1), excess, 1)
+        logits = logits.nan_to_num(0, 0, 0)
         if self.reject:
             if images.requires_grad and torch.is_grad_enabled():
                 surrogate = guard.detector.surrogate(images)

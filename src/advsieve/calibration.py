@@ -34,3 +34,16 @@ def conformal_threshold(clean_scores: Tensor, false_alarm: float) -> float:
     check_calibration_size(len(clean_scores), false_alarm)
     rank = math.ceil((len(clean_scores) + 1) * (1 - _rate(false_alarm)))
     return float(clean_scores.kthvalue(rank).values)
+
+
+def check_can_flag(clean_scores: Tensor, false_alarm: float, highest: float) -> None:
+    """Refuse a rate whose threshold no score can pass, as too many clean images get the `highest`."""
+    if conformal_threshold(clean_scores, false_alarm) < highest:
+        return
+    count, tied = len(clean_scores), int((clean_scores >= highest).sum())
+    lowest = math.ceil(1000 * Fraction(tied + 1, count + 1)) / 1000
+    mend = f"Use false_alarm={lowest:g} or more, or" if lowest < 1 else "No rate works, so use"
+    raise InputError(
+        f"At false_alarm={false_alarm:g} this detector would flag nothing: {tied} of {count} clean images "
+        f"get its highest score. {mend} another detector."
+    )

@@ -2,8 +2,9 @@
 
 import os
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
@@ -33,3 +34,16 @@ def replacing(path: Path, binary: bool = False) -> Iterator[IO[Any]]:
 def write_atomically(path: Path, content: bytes | str) -> None:
     with replacing(path, isinstance(content, bytes)) as file:
         file.write(content)
+
+
+def set_aside(folder: Path, names: Iterable[str]) -> Path:
+    """Move those of the files that exist into a new `previous/NUMBER`, and return that."""
+    (previous := folder / "previous").mkdir(exist_ok=True)
+    for number in count(1):
+        with suppress(FileExistsError):
+            (kept := previous / str(number)).mkdir()
+            break
+    for name in names:
+        with suppress(FileNotFoundError):
+            (folder / name).rename(kept / name)
+    return kept

@@ -1,18 +1,17 @@
-"""What counts as a batch of images, and how a picture file becomes one."""
+"""What counts as a batch of images."""
 
+import hashlib
+from collections.abc import Sequence
 from io import BytesIO
-from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
 from advsieve.errors import InputError
 
 RANGE_TOLERANCE = 1e-5
-MAX_PIXELS = 100_000_000
 
 
 def as_float(images: Tensor) -> Tensor:
@@ -45,7 +44,7 @@ def as_images(images: Tensor) -> Tensor:
     return images.clamp(0, 1) if low < 0 or high > 1 else images
 
 
-def as_labels(labels: Tensor, count: int) -> Tensor:
+def as_labels(labels: Tensor | Sequence[int], count: int) -> Tensor:
     """Check that there is one class index per image."""
     labels = torch.as_tensor(labels)
     if labels.shape != (count,) or (count and (labels.is_floating_point() or labels.min() < 0)):
@@ -63,34 +62,17 @@ def to_uint8(images: Tensor) -> Tensor:
     return (images.detach() * 255).round().clamp(0, 255).to(torch.uint8)
 
 
-def read_image(path: str | Path | IO[bytes], name: str | None = None) -> Tensor:
-    """Read a picture upright, as C×H×W float in [0, 1] with C = 1 or 3. Alpha is dropped.
-
-    `name` is what errors call a file that is given as a stream.
-    """
-    try:
-        with Image.open(path) as picture:
-            if picture.width * picture.height > MAX_PIXELS:
-                raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
-            pixels = _pixels(ImageOps.exif_transpose(picture))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"Cannot read the image {name or path}: {error}. Replace or remove it.") from error
-    return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1).contiguous()
+def to_pillow(image: Tensor) -> Image.Image:
+    """A C×H×W image in 8 bits."""
+    return Image.fromarray(to_uint8(image).cpu().permute(1, 2, 0).squeeze(2).numpy())
 
 
 def encode_image(image: Tensor, kind: str, **options: Any) -> bytes:
     """A C×H×W image as the content of an 8-bit picture file, such as a "PNG"."""
-    pixels = to_uint8(image).cpu().permute(1, 2, 0).squeeze(2).numpy()
-    Image.fromarray(pixels).save(content := BytesIO(), kind, **options)
+    to_pillow(image).save(content := BytesIO(), kind, **options)
     return content.getvalue()
 
 
-def _pixels(picture: Image.Image) -> np.ndarray:
-    # Pillow's own conversion to 8 bits clips deep grey pictures instead of scaling them.
-    if picture.mode.startswith("I"):
-        return np.array(picture, dtype=np.float32) / 65535
-    if picture.mode == "F":
-        return np.array(picture, dtype=np.float32)
-    picture.info.pop("transparency", None)
-    grey = Image.getmodebase(picture.mode) == "L"
-    return np.array(picture.convert("L" if grey else "RGB"), dtype=np.float32) / 255
+def mark_of(image: Tensor) -> str:
+    """A short hash of a C×H×W image's 8-bit pixels, by which it is known in any file."""
+    return hashlib.sha256(to_uint8(image).cpu().numpy().tobytes()).hexdigest()[:12]

@@ -61,6 +61,8 @@ def auroc(clean: Tensor, attacked: Tensor) -> Estimate:
     """
     if not len(clean) or not len(attacked):
         return Estimate(None, 0)
+    # A score that is not a number is always flagged.
+    clean, attacked = (torch.where(each.isfinite(), each, torch.inf) for each in (clean, attacked))
     ordered = clean.sort().values
     below, up_to = (int(torch.searchsorted(ordered, attacked, right=side).sum()) for side in (False, True))
     area = (below + up_to) / (2 * len(clean) * len(attacked))

@@ -67,4 +67,4 @@ class Screen:
     @torch.no_grad()
     def _logits(self, images: Tensor, half: bool = False) -> Tensor:
         with evaluating(self.classifier), torch.autocast(images.device.type, torch.bfloat16, enabled=half):
-            return logits_of(self.classifier, images).float()
+            return logits_of(self.classifier, images)

@@ -2,15 +2,29 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numba
 import numpy as np
 import torch
 
+
+def compiled(**options: Any) -> Callable[[Any], Any]:
+    """Numba's `njit`, cached on disk where it finds a folder to write to."""
+
+    def decorate(function: Any) -> Any:
+        kernel = numba.njit(nogil=True, **options)(function)
+        with suppress(RuntimeError):
+            kernel.enable_caching()
+        return kernel
+
+    return decorate
+
+
 # A kernel takes a range of tasks and then its arguments. Its threaded twin takes the bounds of each
 # thread's range, and the arguments as one tuple.
-threaded = numba.njit(cache=True, nogil=True, parallel=True)
+threaded = compiled(parallel=True)
 
 # Numba's fallback thread pool aborts the process when two callers use it at once.
 _POOL = threading.Lock()

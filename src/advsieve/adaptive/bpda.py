@@ -5,26 +5,23 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from advsieve.classify import logits_of
+from advsieve.classify import hookable, logits_of
 from advsieve.ops.bpda import with_identity_gradient
 
 
 def logits_past_preprocessing(classifier: nn.Module, images: Tensor) -> Tensor:
     """The logits, as if all that happens before the first layer with weights were the identity."""
-    reached = False
+    first: nn.Module | None = None
 
-    def attach(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        nonlocal reached
-        if reached or not inputs or not isinstance(inputs[0], Tensor) or inputs[0].numel() != images.numel():
+    def attach(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        nonlocal first
+        fits = inputs and isinstance(inputs[0], Tensor) and inputs[0].numel() == images.numel()
+        if not fits or first not in (None, layer):
             return None
-        reached = True
+        first = layer
         return with_identity_gradient(inputs[0], images), *inputs[1:]
 
-    layers = (
-        part
-        for part in classifier.modules()
-        if part is not classifier and list(part.parameters(recurse=False))
-    )
+    layers = (part for part in hookable(classifier)[1:] if list(part.parameters(recurse=False)))
     hooks = [layer.register_forward_pre_hook(attach) for layer in layers]
     try:
         return logits_of(classifier, images.detach())
@@ -38,7 +35,9 @@ def around_last_layer(classifier: nn.Module, forward: Callable[[], Tensor]) -> t
     seen: list[tuple[Tensor, Tensor]] = []
     layers = (part for part in classifier.modules() if isinstance(part, nn.Linear))
     hooks = [
-        layer.register_forward_hook(lambda _, inputs, output: seen.append((inputs[0], output)))
+        layer.register_forward_hook(
+            lambda _, inputs, output: seen.append((inputs[0].float(), output.float()))
+        )
         for layer in layers
     ]
     try:

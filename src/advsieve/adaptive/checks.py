@@ -1,6 +1,6 @@
 """Checks on the attack itself. A failed one means that the guard may be weaker than it looks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from advsieve.adaptive.ledger import UNDETECTED
-from advsieve.adaptive.plan import WHITE_BOX
+from advsieve.adaptive.plan import WHITE_BOX, Adaptive
 from advsieve.adaptive.study import Study
 from advsieve.adaptive.traits import Traits
 
@@ -26,12 +26,19 @@ class Evidence(NamedTuple):
     harm: Tensor
     found_by: Tensor
     unconverged: Tensor
+    attacked: Tensor
+    blind: Tensor
+    tried: Tensor
     undetected: Tensor  # the final, fresh verdict
     agreement: Tensor  # the stand-in gave it too
 
 
 def _few(count: float, n: int, share: float = 0.02) -> bool:
     return count <= share * n + 1e-6
+
+
+def what_ran(ran: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} on {n:,}" for name, n in ran.items()) + " images" if ran else "no attack"
 
 
 def guard_checks(traits: Traits) -> Iterator[Check]:
@@ -91,9 +98,17 @@ def guard_checks(traits: Traits) -> Iterator[Check]:
         )
 
 
-def attack_checks(evidence: Evidence) -> Iterator[Check]:
-    harm, found_by, unconverged, undetected, agreement = evidence
+def attack_checks(evidence: Evidence, attack: Adaptive) -> Iterator[Check]:
+    harm, found_by, unconverged, attacked, blind, _, undetected, agreement = evidence
     n = len(undetected)
+    yield _ran(int((~attacked & (harm < UNDETECTED / 2)).sum()), n, attack)
+    misled = int((blind & ~undetected).sum())
+    yield Check(
+        "finite gradients",
+        not misled,
+        f"The gradient was NaN or infinite on {misled} of {n} images that withstood the attacks.",
+        "Look for a root, logarithm or division at 0, even in a branch that torch.where does not take.",
+    )
     late = int((found_by > len(WHITE_BOX)).sum())
     yield Check(
         "white box beats black box",
@@ -122,6 +137,19 @@ def attack_checks(evidence: Evidence) -> Iterator[Check]:
         f"The stand-in and the real guard disagree on {differing} of {n} final images.",
         "Bring the detector's surrogate() closer to its score().",
     )
+
+
+def _ran(untouched: int, n: int, attack: Adaptive) -> Check:
+    """An image that no attack really tried must not count as one that withstood them."""
+    budget, chosen = attack.budget, attack.effort.attacks
+    detail = f"No gradient attack tried for an undetected error on {untouched} of {n} images."
+    mend = "Their gradient is zero, or the steps round away to nothing. Check the gradients, or raise eps."
+    if not budget.moves_pixels:
+        detail = f"eps={budget.eps:g} is less than one grey level, so no pixel can move."
+        mend = "Use an eps of at least 1/255."
+    elif "pgd" not in chosen:
+        mend = f"The attacks {', '.join(chosen)} do not do that here. Add pgd and joint."
+    return Check("attacks ran", budget.moves_pixels and not untouched, detail, mend)
 
 
 def study_checks(study: Study) -> Iterator[Check]:

@@ -67,6 +67,8 @@ class Climb:
             fooling, to_fool, passing, to_pass = self._measure(
                 stand_in, point, clean[live], ledger.labels[rows[live]], [aim[live] for aim in aims]
             )
+            ledger.record_step(rows[live], self.route, point, to_fool, to_pass)
+            to_fool, to_pass = unit(to_fool), unit(to_pass)
             reached = (
                 torch.minimum(fooling, passing).clamp(min=0) + fooling.clamp(max=0) + passing.clamp(max=0)
             )
@@ -119,7 +121,7 @@ class Climb:
     def _measure(
         self, stand_in: StandIn, images: Tensor, clean: Tensor, labels: Tensor, aims: list[Tensor]
     ) -> tuple[Tensor, ...]:
-        """The label's margin and the way to raise it, then the same for the gate."""
+        """The label's margin and its gradient, then the same for the gate."""
 
         def loss(logits: Tensor) -> Tensor:
             if self.rule == "features":
@@ -135,7 +137,7 @@ class Climb:
         passing, to_pass = stand_in.climb_gate(images, clean, self.route)
         if self.rule == "features" and stand_in.traits.detector_gradient:
             closer = gradient_of(lambda x: -(stand_in.features(x) - aims[1]).square().sum(1), images)[1]
-            to_pass = to_pass if closer is None else unit(closer)
+            to_pass = to_pass if closer is None else closer
         return fooling, to_fool, passing, to_pass
 
     def _direction(

@@ -38,6 +38,19 @@ class Ledger:
         self.attack = 0  # the number of the attack that is running; 0 stands for the clean image
         self.found_by = torch.zeros_like(labels)
         self.unconverged = torch.zeros_like(labels, dtype=torch.bool)
+        self.attacked, self.blind = torch.zeros_like(self.unconverged), torch.zeros_like(self.unconverged)
+        self.tried = torch.zeros_like(self.unconverged)  # by the attack that is running
+
+    def record_step(
+        self, rows: Tensor, route: Route, point: Tensor, to_fool: Tensor, to_pass: Tensor
+    ) -> None:
+        """A row is `attacked` once gradients have moved it by the unflagged route, and `blind` if one of
+        them was not finite.
+        """
+        self.blind[rows] |= ~(to_fool + to_pass).sum((1, 2, 3)).isfinite()
+        if route == "slip" and not self.attacked[rows].all():
+            moved = (to_uint8(point) != to_uint8(self.clean[rows])).flatten(1).any(1)
+            self.attacked[rows] |= moved & to_fool.flatten(1).any(1)
 
     def is_open(self, route: Route) -> Tensor:
         """Where an attack by this route could still do more harm."""
@@ -45,6 +58,7 @@ class Ledger:
 
     def open_batches(self, route: Route) -> list[Tensor]:
         rows = torch.nonzero(self.is_open(route))[:, 0]
+        self.tried[rows] = True
         return list(rows.split(batch_size_for(self.clean))) if len(rows) else []
 
     def offer(self, rows: Tensor, images: Tensor) -> None:

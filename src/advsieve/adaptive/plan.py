@@ -68,6 +68,9 @@ class Findings(NamedTuple):
     harm: Tensor
     found_by: Tensor  # 0 for the clean image, else 1 + the attack's place in ATTACKS
     unconverged: Tensor
+    attacked: Tensor
+    blind: Tensor
+    tried: Tensor  # N×attacks
 
 
 @torch.no_grad()
@@ -86,11 +89,15 @@ def find_worst(
     own_seed = attackers_seed(seed)
     ledger = Ledger(guard, traits, images, labels, budget, seed, own_seed if randomness_known else None)
     stand_in = StandIn(guard, traits, own_seed)
+    tried = []
     for ledger.attack, name in enumerate(ATTACKS, start=1):
-        if name in effort.attacks and budget.radius > 0:
+        ledger.tried = torch.zeros_like(ledger.tried)
+        if name in effort.attacks and budget.moves_pixels:
             for move in _moves(name, traits, effort, substitute):
                 move(ledger, stand_in)
-    return Findings(ledger.images, ledger.harm, ledger.found_by, ledger.unconverged)
+        tried.append(ledger.tried)
+    flags = ledger.unconverged, ledger.attacked, ledger.blind, torch.stack(tried, dim=1)
+    return Findings(ledger.images, ledger.harm, ledger.found_by, *flags)
 
 
 def _moves(name: str, traits: Traits, effort: Effort, substitute: nn.Module | None) -> list[Move]:

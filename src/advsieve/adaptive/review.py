@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from advsieve.adaptive.checks import Evidence, attack_checks, guard_checks, study_checks
-from advsieve.adaptive.plan import ATTACKS, attackers_seed
+from advsieve.adaptive.plan import ATTACKS, Adaptive, attackers_seed
 from advsieve.adaptive.standin import StandIn, label_margin
 from advsieve.adaptive.study import Study
 from advsieve.adaptive.traits import Traits
@@ -15,6 +15,7 @@ from advsieve.guard import Guard
 
 
 class Review(NamedTuple):
+    attack: Adaptive
     traits: Traits
     evidence: Evidence
     study: Study | None
@@ -25,10 +26,15 @@ class Review(NamedTuple):
         return parts[0]._replace(evidence=evidence)
 
     def plain(self) -> dict[str, Any]:
-        checks = [*guard_checks(self.traits), *attack_checks(self.evidence)]
+        checks = [*guard_checks(self.traits), *attack_checks(self.evidence, self.attack)]
         counts = self.evidence.found_by[self.evidence.harm > 0].bincount(minlength=len(ATTACKS) + 1).tolist()
         result: dict[str, Any] = {
-            "found_by": {name: n for name, n in zip(("no attack needed", *ATTACKS), counts, strict=True) if n}
+            "found_by": {
+                name: n for name, n in zip(("no attack needed", *ATTACKS), counts, strict=True) if n
+            },
+            "ran": {
+                name: n for name, n in zip(ATTACKS, self.evidence.tried.sum(0).tolist(), strict=True) if n
+            },
         }
         if self.study:
             checks += study_checks(self.study)

@@ -57,18 +57,23 @@ class StandIn:
     def climb_logits(
         self, images: Tensor, route: Route, loss: Callable[[Tensor], Tensor]
     ) -> tuple[Tensor, Tensor]:
-        """The logits, and the direction that raises their loss, both averaged over any randomness."""
-        drawn: list[Tensor] = []
+        """The logits and the gradient of their loss, both averaged over any randomness."""
+        draws = [
+            self._draw(images, route, loss) for _ in range(_RANDOM_DRAWS if self.traits.random_labels else 1)
+        ]
+        logits, gradients = zip(*draws, strict=True)
+        return torch.stack(logits).mean(0), torch.stack(gradients).mean(0)
 
-        def measure(images: Tensor) -> Tensor:
-            drawn.append(self.logits(images, route))
-            return loss(drawn[-1])
+    def _draw(self, images: Tensor, route: Route, loss: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        seen: list[Tensor] = []
 
-        total = torch.zeros_like(images)
-        for _ in range(_RANDOM_DRAWS if self.traits.random_labels else 1):
-            if (gradient := gradient_of(measure, images)[1]) is not None:
-                total += gradient
-        return torch.stack(drawn).detach().mean(0), unit(total)
+        def measure(point: Tensor) -> Tensor:
+            seen.append(self.logits(point, route))
+            return loss(seen[-1])
+
+        gradient = gradient_of(measure, images)[1]
+        # A second call would have been for a point beside the images.
+        return seen[0].detach(), torch.zeros_like(images) if gradient is None else gradient
 
     def gate_margin(self, scores: Tensor, route: Route) -> Tensor:
         """Above 0 where the gate opens to this route, with room for the detector's randomness."""
@@ -85,13 +90,13 @@ class StandIn:
         return detector.features(images) if isinstance(detector, Detector) else self.scores(images)[:, None]
 
     def climb_gate(self, images: Tensor, clean: Tensor, route: Route) -> tuple[Tensor, Tensor]:
-        """`gate_margin`, and the direction that raises it."""
+        """`gate_margin`, and its gradient."""
         if self.traits.detector_gradient:
             scores, gradient = gradient_of(self.scores, images)
         else:
             # Without a gradient, the best guess is that the score rises away from the clean image.
             scores, gradient = self.scores(images), unit(self._differences(images)) + unit(images - clean)
-        rising = torch.zeros_like(images) if gradient is None else unit(gradient)
+        rising = torch.zeros_like(images) if gradient is None else gradient
         return self.gate_margin(scores, route), -rising if route == "slip" else rising
 
     def _differences(self, images: Tensor) -> Tensor:

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from advsieve.adaptive.bpda import around_last_layer, logits_past_preprocessing
 from advsieve.attacks.base import are_probabilities, check_labels
 from advsieve.attacks.pgd import gradient_of
+from advsieve.behaviour import class_count
 from advsieve.classify import logits_of
 from advsieve.detectors import Detector
-from advsieve.guard import Guard
+from advsieve.guard import Guard, Images, Verdict
 
 
 class NoDetector(Detector):
@@ -22,8 +23,15 @@ class NoDetector(Detector):
         return images.new_zeros(len(images))
 
 
+class _Unguarded(Guard):
+    def forward(self, images: Images) -> Verdict:
+        """With no guard, nothing flags even logits that are not numbers. They are an error."""
+        verdict = super().forward(images)
+        return verdict._replace(flagged=torch.zeros_like(verdict.flagged))
+
+
 def unguarded(classifier: nn.Module) -> Guard:
-    return Guard(classifier, NoDetector(), 1.0)
+    return _Unguarded(classifier, NoDetector(), 1.0)
 
 
 def surrogate_of(guard: Guard) -> Callable[[Tensor], Tensor]:
@@ -75,13 +83,15 @@ class Traits:
 
 
 def probe(guard: Guard, images: Tensor, labels: Tensor) -> Traits:
-    images, labels = (column[: 16 if images.shape[2] <= 64 else 4] for column in (images, labels))
-    check_labels(logits := logits_of(guard.classifier, images), labels)
+    check_labels(classes := class_count(guard.classifier, images.shape[1:]), labels)
+    images = images[: 16 if images.shape[2] <= 64 else 4]
     classifier = _network_traits(guard.classifier, images)
-    first, second = (guard.reseeded(seed).detector.score(images).double() for seed in (0, 1))
+    first, second = (
+        guard.reseeded(seed).detector.score(images).double().nan_to_num(0, 0, 0) for seed in (0, 1)
+    )
     bare, purifier = isinstance(guard.detector, NoDetector), guard.purifier
     return Traits(
-        logits.shape[1],
+        classes,
         classifier,
         classifier if guard.recovery is None else _network_traits(guard.recovery, images),
         None if bare else _has_gradient(surrogate_of(guard.reseeded(0)), images),
@@ -101,7 +111,7 @@ def _network_traits(network: nn.Module, images: Tensor) -> NetworkTraits:
         saturated = (outputs.topk(2).values < 1e-20).any()
     else:
         saturated = (outputs.float().softmax(1).amax(1) == 1).float().mean() > 0.5
-    plain = NetworkTraits(probabilities, bool(saturated), _varies(network, images))
+    plain = NetworkTraits(probabilities, bool(saturated), _varies(partial(logits_of, network), images))
     if has_gradient(plain):
         return plain
     return replace(plain, gradient=False, bpda_gradient=has_gradient(replace(plain, gradient=False)))
@@ -113,8 +123,8 @@ def _has_gradient(function: Callable[[Tensor], Tensor], images: Tensor) -> bool:
     except RuntimeError:
         # Raised by code that leaves torch. Any other fault comes up again without gradients.
         return False
-    return gradient is not None and bool(gradient.nan_to_num().flatten(1).any(1).float().mean() >= 0.5)
+    return gradient is not None and bool(gradient.flatten(1).any(1).float().mean() >= 0.5)
 
 
-def _varies(network: nn.Module, images: Tensor) -> bool:
-    return not torch.allclose(network(images), network(images), rtol=1e-4, atol=1e-6)
+def _varies(network: Callable[[Tensor], Tensor], images: Tensor) -> bool:
+    return not torch.allclose(network(images), network(images), rtol=1e-4, atol=1e-6, equal_nan=True)

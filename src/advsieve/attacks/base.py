@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from advsieve.attacks.budget import TOLERANCE, Budget
-from advsieve.classify import batch_size_for, device_of, evaluating, logits_of
+from advsieve.classify import batch_size_for, device_of, evaluating, labels_in, logits_of
 from advsieve.errors import InputError
 from advsieve.images import as_images, as_labels, to_uint8
 from advsieve.randomness import image_generators
@@ -62,7 +62,7 @@ def _run(
     attack: Attack, classifier: nn.Module, clean: Tensor, labels: Tensor, seed: int, targets: Tensor | None
 ) -> Attacked:
     logits = logits_of(classifier, clean / 255)
-    check_labels(logits, labels)
+    check_labels(logits.shape[1], labels)
     if are_probabilities(logits):
         raise InputError(
             "The classifier returns probabilities, whose gradients vanish and make attacks look weak. "
@@ -83,18 +83,19 @@ def _run(
     budget = attack.budget
     too_far = budget.length(moved.double() - clean / 255).flatten() > budget.eps * (1 + 1e-4) + TOLERANCE
     attacked = budget.stored_within(clean / 255, moved)
-    eligible, given = logits.argmax(1) == labels, logits_of(classifier, attacked).argmax(1)
+    eligible, given = labels_in(logits) == labels, labels_in(logits_of(classifier, attacked))
     succeeded = eligible & (given == targets if attack.targeted else given != labels)
     return Attacked(to_uint8(attacked) if budget.rounded else attacked, targets, eligible, succeeded, too_far)
 
 
 def are_probabilities(outputs: Tensor) -> bool:
-    return bool((outputs >= 0).all() and ((outputs.sum(1) - 1).abs() < 1e-5).all())
+    in_half = any((outputs.to(kind) == outputs).all() for kind in (torch.float16, torch.bfloat16))
+    return bool((outputs >= 0).all() and ((outputs.sum(1) - 1).abs() < (1e-2 if in_half else 1e-5)).all())
 
 
-def check_labels(logits: Tensor, labels: Tensor) -> None:
-    if labels.max() >= logits.shape[1]:
+def check_labels(classes: int, labels: Tensor) -> None:
+    if labels.max() >= classes:
         raise InputError(
-            f"There is a label {int(labels.max())}, but the classifier has {logits.shape[1]} classes. "
+            f"There is a label {int(labels.max())}, but the classifier has {classes} classes. "
             "Number the labels from 0, in the classifier's order."
         )

@@ -48,6 +48,10 @@ class Budget:
         whole = self.norm == "linf" and self.rounded
         return math.floor((self.eps + TOLERANCE) * 255) / 255 if whole else self.eps
 
+    @property
+    def moves_pixels(self) -> bool:
+        return self.eps + TOLERANCE >= 1 / 255 if self.rounded else self.eps > 0
+
     def __str__(self) -> str:
         size = f"∞ {self.radius * 255:.3g}/255" if self.norm == "linf" else f"{self.norm[1]} {self.eps:.3g}"
         return f"L{size}" + ("" if self.rounded else ", unrounded")

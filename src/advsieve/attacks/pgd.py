@@ -12,6 +12,8 @@ from advsieve.attacks.budget import Budget
 from advsieve.classify import logits_of
 from advsieve.errors import InputError
 
+_NUDGE = 0.5 / 255
+
 
 def log_odds_against(logits: Tensor, labels: Tensor) -> Tensor:
     """log(P(other classes) / P(label)).
@@ -24,7 +26,23 @@ def log_odds_against(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def gradient_of(function: Callable[[Tensor], Tensor], images: Tensor) -> tuple[Tensor, Tensor | None]:
-    """A function's N or N×K values, and their N×C×H×W or N×K×C×H×W gradients if it has any."""
+    """A function's N or N×K values, and their N×C×H×W or N×K×C×H×W gradients if it has any.
+
+    A root or a power has no useful slope at black or white, nor has an edge's length on a flat patch. Such
+    an image gets the gradient of a point beside it. One whose value is not a number gets none.
+    """
+    values, gradient = _differentiate(function, images)
+    if gradient is None:
+        return values, None
+    if (stuck := _stuck(images, gradient)).any():
+        jitter = torch.rand(images.shape[1:], generator=torch.Generator().manual_seed(0)).to(images) - 0.5
+        beside = _differentiate(function, images.clamp(_NUDGE, 1 - _NUDGE) + _NUDGE * jitter)[1]
+        gradient[stuck] = beside[stuck]  # type: ignore[index]
+        gradient[~values.reshape(len(images), -1).isfinite().all(1)] = 0
+    return values, gradient[:, 0] if values.ndim == 1 else gradient
+
+
+def _differentiate(function: Callable[[Tensor], Tensor], images: Tensor) -> tuple[Tensor, Tensor | None]:
     # Both switches are needed inside Lightning's evaluation loop.
     with torch.inference_mode(False), torch.enable_grad():
         images = images.detach().clone().requires_grad_()
@@ -36,9 +54,18 @@ def gradient_of(function: Callable[[Tensor], Tensor], images: Tensor) -> tuple[T
             ]
             for each in columns
         ]
-    if not gradients or gradients[0] is None:
-        return values.detach(), None
-    return values.detach(), gradients[0] if values.ndim == 1 else torch.stack(gradients, dim=1)
+    return values.detach(), None if not gradients or gradients[0] is None else torch.stack(gradients, dim=1)
+
+
+def _stuck(images: Tensor, gradient: Tensor) -> Tensor:
+    """The images whose gradient is not finite, or is zero on all their black or on all their white."""
+    sizes, pixels = gradient.flatten(2).abs().sum(1), images.detach().flatten(1)
+    stuck = ~sizes.sum(1).isfinite()
+    if sizes.amin() > 0:
+        return stuck
+    for end in (pixels == 0, pixels == 1):
+        stuck |= end.any(1) & ((sizes * end).sum(1) == 0)
+    return stuck
 
 
 def required_gradient(function: Callable[[Tensor], Tensor], images: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,6 +75,11 @@ def required_gradient(function: Callable[[Tensor], Tensor], images: Tensor) -> t
         raise InputError(
             "The classifier has no gradient to attack. Remove any detach() or no_grad in it, "
             "or use advsieve.audit, which works round it."
+        )
+    if not gradient.sum().isfinite():
+        raise InputError(
+            "The classifier's gradient is NaN or infinite, so an attack would look weaker than it is. Look "
+            "for a root, logarithm or division at 0, even in a branch that torch.where does not take."
         )
     return values, gradient
 
@@ -80,7 +112,7 @@ class Pgd:
 
         def loss(current: Tensor) -> Tensor:
             with torch.autocast(images.device.type, torch.bfloat16) if self.half else nullcontext():
-                logits = logits_of(target, current).float()
+                logits = logits_of(target, current)
             # Cloned, since a tensor made in inference mode cannot be saved for the backward pass.
             against = log_odds_against(logits, labels.clone())
             return -against if self.targeted else against

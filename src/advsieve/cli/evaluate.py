@@ -1,25 +1,33 @@
 """`evaluate.py`: guard, attacks, one verdict per image, metrics and reports."""
 
+import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from advsieve import bundle
+from advsieve.behaviour import signature_of
 from advsieve.calibration import check_calibration_size
 from advsieve.cli.detector_settings import DetectorSettings
-from advsieve.cli.inputs import labels_of, named_classifier, open_data
+from advsieve.cli.inputs import LABEL_MEND, named_classifier, open_data
+from advsieve.cli.overrides import refuse_unused, typed
 from advsieve.cli.session import announce, latest_guard, tracked, typed_command
 from advsieve.cli.settings import EvaluateSettings
 from advsieve.cli.studies import run_leaderboard, run_shuffle_paper
-from advsieve.data.source import UNLABELLED, ImageSet
+from advsieve.data.source import UNLABELLED, ImageSet, Source
 from advsieve.data.splits import Splits
 from advsieve.errors import InputError
 from advsieve.guard import Guard
-from advsieve.loops.runtime import is_main_process
+from advsieve.images import mark_of
+from advsieve.loops.runtime import Runtime, is_main_process
+from advsieve.nets.named import is_factory, own_classifier
 from advsieve.report.evaluation import Evaluation
 from advsieve.report.publish import publish_evaluation
 from advsieve.stages.detector import calibrate, detector_name, false_alarm_for, fit_detector, make_detector
-from advsieve.stages.given import own_classifier
 from advsieve.stages.score import chunk_size, judge_guard
+from advsieve.stages.vetting import check_agreement, labels_of, predictions
+
+_STRONG, _LOOKED_AT = 0.6, 64
 
 
 def run(values: dict[str, Any], folder: Path) -> None:
@@ -31,6 +39,10 @@ def run(values: dict[str, Any], folder: Path) -> None:
     if settings.shuffle_paper:
         return run_shuffle_paper(settings, settings.shuffle_paper, folder)
     guard, to_fit, to_calibrate = _choose_guard(settings)
+    if values["eps"] is None and not typed("dataset.eps") and "eps" in guard.about:
+        settings = settings.model_copy(update={"eps": guard.about["eps"]})
+        attacks = settings.attacks(settings.suite)
+    refuse_unused(_unused(settings, guard, to_fit))
     if settings.leaderboard:
         return run_leaderboard(
             settings, settings.leaderboard, guard.classifier, _open_splits(settings, guard, True), folder
@@ -39,20 +51,21 @@ def run(values: dict[str, Any], folder: Path) -> None:
     splits = _open_splits(settings, guard, held_out=to_fit or (to_calibrate and false_alarm is not None))
     if to_calibrate and false_alarm is not None:
         check_calibration_size(len(splits.calibration), false_alarm)
-    if not (names := splits.test.names[: settings.limit]):
-        raise InputError("The guard was fitted on all of these pictures. Give data_dir a folder of others.")
-    sample = splits.test.load(1)
+    names, sample = splits.test.names[: settings.limit], splits.test.load(1)
     guard.check_shape(sample.images)
     announce(f"Judging {len(names):,} of {len(splits.test):,} test images of {dataset.name}.")
 
-    with tracked("evaluate", settings, folder) as (runtime, tracker):
+    signature = signature_of(guard.classifier, sample.images.shape[1:])
+    with tracked("evaluate", settings, folder, signature) as (runtime, tracker):
         guard.detector.reseed(settings.seed)
+        _check_folder_labels(runtime, settings, guard, splits.test)
         if to_fit:
             defence = splits.defence.load()
             pairs = defence.images, labels_of(runtime, guard.classifier, defence)
-            fit_detector(runtime, guard.detector, guard.classifier, settings.build(settings.attack), pairs)
+            lesson = settings.build(settings.attack)
+            fit_detector(runtime, guard.detector, guard.classifier, settings.eps, lesson, pairs)
         if to_calibrate:
-            clean = sample.images[:0] if false_alarm is None else splits.calibration.load().images
+            clean = sample.rows([]) if false_alarm is None else splits.calibration.load()
             guard.threshold = calibrate(runtime, guard.detector, clean, false_alarm)
         chunks = splits.test.chunks(chunk_size(runtime, *sample.images.shape[2:]), settings.limit)
         labelled = ((each.images, labels_of(runtime, guard.classifier, each)) for each in chunks)
@@ -65,6 +78,7 @@ def run(values: dict[str, Any], folder: Path) -> None:
             "detector": detector_name(guard.detector),
             "detector_options": guard.detector.config,
             "threshold": guard.threshold,
+            "preprocessing": str(guard.preprocessing),
             "purifier": guard.purifier is not None,
             "guard": {
                 key: value for key, value in guard.about.items() if key not in ("fitted_on", "class_names")
@@ -83,6 +97,8 @@ def run(values: dict[str, Any], folder: Path) -> None:
         outcomes = {name: each.outcomes for name, each in judged.items()}
         examples = {name: (each.examples, each.purified) for name, each in judged.items()}
         notes = _notes(settings, guard, sample, to_calibrate)
+        if still := [name for name, each in attacks.items() if not each.budget.moves_pixels]:
+            notes.append(f"No pixel could move under {', '.join(still)}: the budget is below one grey level.")
         reviews = {name: each.review.plain() for name, each in judged.items() if each.review}
         evaluation = Evaluation(setup, described, names, outcomes, examples, reviews, notes)
         publish_evaluation(evaluation, typed_command(), folder, tracker)
@@ -99,11 +115,18 @@ def _choose_guard(settings: EvaluateSettings) -> tuple[Guard, bool, bool]:
             "classifier": getattr(classifier, "config", {}).get("name", settings.classifier.source),
             "false_alarm": false_alarm_for(detector, settings.false_alarm),
         }
-        return Guard(classifier, detector, float("nan"), about=about), detector.learns, True
+        guard = Guard(classifier, detector, -math.inf, about=about)
+        guard.preprocessing = None  # it follows from the settings
+        return guard, detector.learns, True
 
     source = settings.classifier.source
-    own = own_classifier(source, settings.classifier.model_extra) if source and ":" in source else None
-    if settings.classifier.weights or (own is None and source != dataset.pretrained):
+    own = own_classifier(source, settings.classifier.model_extra) if source and is_factory(source) else None
+    brought = "a trained guard brings its own classifier, and takes only the code of a network of your own"
+    extra = [] if own is not None else [f"classifier.{key}" for key in settings.classifier.model_extra or ()]
+    refuse_unused(dict.fromkeys(["classifier.mean", "classifier.std", *extra], brought))
+    if settings.classifier.weights or (
+        own is None and (source != dataset.pretrained or typed("classifier.name"))
+    ):
         raise InputError(
             "A trained guard brings its own classifier. Pass classifier.weights to train.py instead."
         )
@@ -129,14 +152,61 @@ def _choose_guard(settings: EvaluateSettings) -> tuple[Guard, bool, bool]:
 
 def _open_splits(settings: EvaluateSettings, guard: Guard, held_out: bool) -> Splits:
     dataset = settings.dataset
-    sizes = {"defence": dataset.defence, "calibration": dataset.calibration}
+    asked = sizes = {"defence": dataset.defence, "calibration": dataset.calibration}
     if guard.about.get("dataset") == dataset.name:
         # Other sizes than the guard's own would reach into the images that trained its classifier.
-        sizes = {name: guard.about["splits"][name] for name in sizes}
+        sizes = {name: guard.about["splits"][name] for name in asked}
+        why = "a guard's own splits can be cut down, but not enlarged"
+        refuse_unused({f"dataset.{name}": why for name in asked if asked[name] > sizes[name]})
     # A guard that was fitted on ImageNet photos must not be tested on them.
     held_out |= dataset.name == guard.about.get("dataset") == "imagenet"
     wanted = [size * held_out for size in sizes.values()]
-    return open_data(settings, guard.classifier, wanted, guard.image_shape, guard.about)[0]
+    splits, guard.preprocessing, _ = open_data(settings, guard.classifier, wanted, guard)
+    seen, test = set(guard.about.get("fitted_on", ())), splits.test
+    if dataset.name == "imagenet":
+        # Its files can repeat a picture under another name.
+        seen |= {
+            mark_of(image) for each in (splits.defence, splits.calibration) for image in each.load().images
+        }
+    if (
+        seen
+        and dataset.name != "folder"
+        and (dataset.name == "imagenet" or dataset.name != guard.about.get("dataset"))
+    ):
+        test = test.unseen(seen, settings.limit)
+    if not len(test):
+        raise InputError("The guard was fitted on all of these pictures. Give data_dir a folder of others.")
+    fewer = {
+        name: (split := getattr(splits, name)).select(range(len(split))[: asked[name]])
+        for name in asked
+        if typed(f"dataset.{name}")
+    }
+    return replace(splits, test=test, **fewer)
+
+
+def _unused(settings: EvaluateSettings, guard: Guard, to_fit: bool) -> dict[str, str]:
+    unused, attacks = {}, list(settings.suite.attacks.values())
+    if settings.leaderboard:
+        unused["detector"] = "the leaderboard has its own, under leaderboard.detectors"
+    if settings.leaderboard or (to_fit and guard.detector.learns_from_attacks):
+        attacks.append(settings.attack)
+    else:
+        unused["attack"] = (
+            "it is what a detector learns from, and none does here; suite= chooses what to test"
+        )
+    if not any(each.norm == "l2" and getattr(each, "eps", None) is None for each in attacks):
+        unused["eps_l2"] = "no attack of this suite takes its L2 budget from there"
+    return unused
+
+
+def _check_folder_labels(runtime: Runtime, settings: EvaluateSettings, guard: Guard, test: Source) -> None:
+    """A classifier that was weak from the start may be weak on a folder too."""
+    strong = (guard.about.get("accuracy", {}).get("value") or 1) > _STRONG
+    if settings.dataset.name == "folder" and strong and (test.labels != UNLABELLED).all():
+        some = test.load(_LOOKED_AT)
+        check_agreement(
+            some.labels, predictions(runtime, guard.classifier, some), LABEL_MEND, only_if_sure=True
+        )
 
 
 def _notes(settings: EvaluateSettings, guard: Guard, test: ImageSet, calibrated_here: bool) -> list[str]:

@@ -1,104 +1,117 @@
 """The classifier and the data that the settings name."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
+from advsieve.behaviour import class_count
 from advsieve.calibration import images_needed
-from advsieve.classify import class_count
+from advsieve.classify import in_eval_mode, predict
+from advsieve.cli.overrides import refuse_unused, typed
 from advsieve.cli.settings import GivenClassifier, Settings
-from advsieve.data.folder import PictureFolder
-from advsieve.data.imagenet import SHAPE, imagenet_names
+from advsieve.data.folder import PictureFolder, with_labels
+from advsieve.data.imagenet import imagenet_names
 from advsieve.data.locate import reading
-from advsieve.data.source import UNLABELLED, ImageSet
 from advsieve.data.splits import Splits, folder_splits, open_splits
 from advsieve.errors import InputError
-from advsieve.loops.runtime import Runtime
+from advsieve.guard import Guard
+from advsieve.nets.named import load_classifier
 from advsieve.nets.pretrained import Normalised
-from advsieve.stages.attack import classify_set
+from advsieve.pictures.choice import choose_preprocessing, own_preprocessing
+from advsieve.pictures.preprocessing import Preprocessing
 from advsieve.stages.detector import DEFAULT_FALSE_ALARM
-from advsieve.stages.given import given_classifier
+
+PHOTO_SETS = ("photos", "imagenet")
+LABEL_MEND = (
+    "its normalisation (classifier.mean, classifier.std), dataset.resize and the order of the classes "
+    "(dataset.class_names). If it really is that weak, dataset.labelled=false lets its predictions stand in."
+)
 
 
 def named_classifier(wanted: GivenClassifier) -> nn.Module:
     if wanted.source is None:
         raise InputError(
-            "Name the classifier: classifier.name=NAME for timm, torchvision/NAME, or module:factory "
-            "for your own."
+            "Name the classifier: classifier.name=NAME for timm, torchvision/NAME, OWNER/NAME for Hugging "
+            "Face, or module:factory for your own."
         )
-    network = given_classifier(wanted.source, wanted.weights, wanted.model_extra)
-    if wanted.mean or wanted.std:
-        normalised = network if isinstance(network, Normalised) else Normalised(network)
-        normalised.normalise_by(wanted.mean or [0.0], wanted.std or [1.0])
-        return normalised.eval()
-    return network
+    network = load_classifier(wanted.source, wanted.weights, **wanted.model_extra or {})
+    if not (wanted.mean or wanted.std):
+        return network
+    normalised = network if isinstance(network, Normalised) else Normalised(network)
+    normalised.normalise_by(
+        wanted.mean or normalised.mean.flatten().tolist(),
+        wanted.std or normalised.deviation.flatten().tolist(),
+    )
+    return in_eval_mode(normalised)
 
 
 def open_data(
-    settings: Settings,
-    classifier: nn.Module | None,
-    sizes: Sequence[int],
-    shape: Sequence[int] | None = None,
-    about: dict[str, Any] | None = None,
-) -> tuple[Splits, dict[str, Any]]:
-    """The splits, with these defence and calibration sizes, and what a guard should record about them.
+    settings: Settings, classifier: nn.Module | None, sizes: Sequence[int], guard: Guard | None = None
+) -> tuple[Splits, Preprocessing, Sequence[str]]:
+    """The splits, with these defence and calibration sizes, how pictures become images, and the class names.
 
-    `shape` and `about` are those of a guard that exists already.
+    A `guard` that exists already has the last two.
     """
-    dataset, about = settings.dataset, about or {}
-    names = dataset.class_names or about.get("class_names", [])
-    if dataset.name != "folder":
-        size = _size(dataset.size) or (shape or getattr(classifier, "input_shape", None) or SHAPE)[1:]
-        splits = open_splits(dataset.name, settings.data_dir, sizes[0], sizes[1], (3, size[0], size[1]))
-        return splits, {"class_names": names or splits.test.class_names}
+    dataset, about = settings.dataset, {} if guard is None else guard.about
+    names = dataset.class_names or about.get("class_names") or getattr(classifier, "class_names", ())
+    if dataset.name not in ("folder", *PHOTO_SETS):
+        fixed = f"the images of {dataset.name} come at one size, with their labels"
+        refuse_unused(dict.fromkeys(["dataset.size", "dataset.channels", "dataset.labelled"], fixed))
+        splits = open_splits(dataset.name, settings.data_dir, sizes[0], sizes[1])
+        shape = tuple(splits.test.read([0]).shape[1:])
+        return (
+            splits,
+            _preprocessing(settings, nn.Identity(), {shape}, guard),
+            names or splits.test.class_names,
+        )
+    if classifier is None:
+        raise InputError(f"dataset={dataset.name} needs a classifier that is trained already.")
+    if dataset.name in PHOTO_SETS:
+        preprocessing = _preprocessing(settings, classifier, set(), guard)
+        class_count(classifier, preprocessing.shape)
+        splits = open_splits(dataset.name, settings.data_dir, sizes[0], sizes[1], preprocessing)
+        if not dataset.labelled:
+            splits = Splits(*(each.unlabelled() for each in vars(splits).values()))
+        return splits, preprocessing, names or splits.test.class_names
 
-    if settings.data_dir is None or not settings.data_dir.exists() or classifier is None:
+    if settings.data_dir is None or not settings.data_dir.exists():
         raise InputError("dataset=folder needs data_dir=FOLDER, a folder of pictures that exists.")
     with reading("the pictures", settings.data_dir):
         folder = PictureFolder(settings.data_dir)
-    channels, height, width = shape or _shape_for(settings, classifier, folder)
-    classes = _class_count(classifier, (channels, height, width))
-    source = folder.source((channels, height, width), classes, names, dataset.labelled)
-    if not source.class_names and classes == 1000 and getattr(classifier, "input_shape", None):
-        source.class_names.extend(imagenet_names())
-    seen: Collection[str] = set(about.get("fitted_on", ()))
-    fewest = images_needed(settings.false_alarm or DEFAULT_FALSE_ALARM)
-    splits = folder_splits(source, [mark in seen for mark in folder.marks], sizes[0], sizes[1], fewest)
-    used = {*splits.defence.names, *splits.calibration.names}
-    marks = [mark for mark, name in zip(folder.marks, source.names, strict=True) if name in used]
-    return splits, {"class_names": source.class_names, "fitted_on": marks}
-
-
-def labels_of(runtime: Runtime, classifier: nn.Module, images: ImageSet) -> Tensor:
-    """The true labels or, where there are none, the classifier's."""
-    unlabelled = len(images.labels) and (images.labels == UNLABELLED).all()
-    return classify_set(runtime, classifier, images.images) if unlabelled else images.labels
-
-
-def _size(size: int | list[int] | None) -> Sequence[int] | None:
-    return [size, size] if isinstance(size, int) else size
-
-
-def _shape_for(settings: Settings, classifier: nn.Module, folder: PictureFolder) -> tuple[int, ...]:
-    """The settings come first, then what the classifier says of itself, then the pictures."""
-    channels, shared = folder.shape()
-    known = getattr(classifier, "input_shape", None)
-    first = next((part for part in classifier.modules() if list(part.parameters(recurse=False))), None)
-    if isinstance(first, nn.Conv2d) and first.in_channels in (1, 3):
-        channels = first.in_channels
-    if (size := _size(settings.dataset.size) or (known[1:] if known else shared)) is None:
+        preprocessing = _preprocessing(settings, classifier, folder.shapes(), guard)
+        classes = class_count(classifier, preprocessing.shape)
+        source, seen = folder.source(preprocessing, set(about.get("fitted_on", ())))
+    if len(dataset.class_names) not in (0, classes):
         raise InputError(
-            "The pictures differ in size. Say which the classifier takes, as in dataset.size=224."
+            f"dataset.class_names has {len(dataset.class_names)} names, and the classifier {classes} "
+            "classes. List them all, in its order."
         )
-    return settings.dataset.channels or channels, *size
+    if dataset.labelled:
+        source = with_labels(source, classes, names, lambda images: predict(classifier, images / 255))
+    names = source.class_names or names
+    if not names and classes == 1000 and own_preprocessing(classifier):
+        names = imagenet_names()
+    fewest = images_needed(settings.false_alarm or DEFAULT_FALSE_ALARM)
+    return folder_splits(source, seen, sizes[0], sizes[1], fewest), preprocessing, names
 
 
-def _class_count(classifier: nn.Module, shape: Sequence[int]) -> int:
-    try:
-        return class_count(classifier, shape)
-    except (RuntimeError, AssertionError) as error:
+def _preprocessing(
+    settings: Settings, classifier: nn.Module, shapes: set[tuple[int, ...]], guard: Guard | None
+) -> Preprocessing:
+    dataset, stored = settings.dataset, None if guard is None else guard.preprocessing
+    if stored is None:
+        steps = dataset.size, dataset.resize, dataset.interpolation, dataset.channels
+        return choose_preprocessing(classifier, shapes, *steps)
+    asked: dict[str, Any] = {
+        key: getattr(dataset, key) for key in ("resize", "interpolation") if typed(f"dataset.{key}")
+    }
+    size = (dataset.size,) * 2 if isinstance(dataset.size, int) else dataset.size or stored.shape[1:]
+    shape = (dataset.channels or stored.shape[0], *size)
+    if shape != stored.shape or (stored.resize and any(getattr(stored, key) != asked[key] for key in asked)):
         raise InputError(
-            f"The classifier fails on images of C×H×W = {tuple(shape)} ({str(error).splitlines()[0][:100]}). "
-            "Set dataset.size and dataset.channels to what it takes."
-        ) from error
+            f"This guard's pictures are {stored}, and its threshold holds only for those. Leave "
+            "dataset.size, dataset.resize and the like out, or train another guard."
+        )
+    return replace(stored, **{key: value for key, value in asked.items() if value})

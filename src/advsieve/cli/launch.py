@@ -19,6 +19,7 @@ from yaml import YAMLError
 
 from advsieve.cli.main import stop
 from advsieve.errors import InputError
+from advsieve.files import write_atomically
 
 _CONFIG = "advsieve.conf"
 # Either command runs these. The NSS paper's has networks to train, and the others do not.
@@ -52,7 +53,11 @@ def run_with_hydra(command: str, arguments: list[str]) -> None:
         sys.argv = typed
         try:
             values = OmegaConf.to_container(config, resolve=True)
-            import_module(f"advsieve.cli.{command}").run(values, Path(HydraConfig.get().runtime.output_dir))
+            folder = Path(HydraConfig.get().runtime.output_dir)
+            if command == "train":
+                import_module("advsieve.cli.runs").check_unused(folder, values)
+            _keep_config(config, folder / ".hydra")
+            import_module(f"advsieve.cli.{command}").run(values, folder)
         except (InputError, OSError) as error:
             stop(error)
         except RuntimeError as error:
@@ -66,6 +71,12 @@ def run_with_hydra(command: str, arguments: list[str]) -> None:
         job()
     finally:
         sys.argv = typed
+
+
+def _keep_config(config: DictConfig, folder: Path) -> None:
+    """Hydra would write these before a run could be refused, over those of the run that is there."""
+    write_atomically(folder / "config.yaml", OmegaConf.to_yaml(config))
+    write_atomically(folder / "overrides.yaml", OmegaConf.to_yaml(HydraConfig.get().overrides.task))
 
 
 def _quoted_if_path(argument: str, sweeping: bool) -> str:

@@ -2,9 +2,11 @@
 
 import argparse
 import ctypes
+import io
 import os
 import platform
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -14,7 +16,7 @@ from typing import NoReturn
 from advsieve.errors import InputError
 
 _SCAN_STATUS = (
-    "exit status: 0 nothing was flagged, 1 something was, 2 a mistake in the command, 3 a file was unreadable"
+    "exit status: 0 nothing was flagged, 1 something was, 2 the command failed, 3 a file was not judged"
 )
 
 
@@ -58,7 +60,15 @@ def main(arguments: list[str] | None = None) -> None:
         return
     options = parser().parse_args(arguments)
     with _reporting("Interrupted."):
-        sys.exit(import_module(f"advsieve.cli.{options.command}").run(options))
+        try:
+            status = import_module(f"advsieve.cli.{options.command}").run(options)
+        except (InputError, OSError):
+            raise
+        except (Exception, SystemExit):
+            # Python would exit with 1, which means "flagged".
+            traceback.print_exc()
+            status = 2
+        sys.exit(status)
 
 
 def launch(command: str, arguments: list[str]) -> None:
@@ -77,6 +87,8 @@ def stop(error: Exception) -> NoReturn:
 @contextmanager
 def _reporting(interrupted: str) -> Iterator[None]:
     keep_freed_memory()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except BrokenPipeError:

@@ -1,5 +1,6 @@
-"""What `scan` and `purify` share: the pictures that the arguments name, and the guard."""
+"""What `scan` and `purify` share: the files that the arguments name, and the guard."""
 
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
@@ -9,20 +10,36 @@ import torch
 from tqdm import tqdm
 
 from advsieve import bundle
-from advsieve.data.tree import FileTree
+from advsieve.data.tree import files_under
 from advsieve.errors import InputError
 from advsieve.guard import Guard
-from advsieve.stages.given import own_classifier
+from advsieve.nets.named import own_classifier
+from advsieve.pictures.decode import is_picture
 
 UNREADABLE = 3
+_CLUTTER = (".ds_store", ".localized", ".directory", ".gitkeep", ".keep", "thumbs.db", "desktop.ini")
 
 
-def find_pictures(paths: Sequence[Path]) -> dict[Path, Path]:
-    """Each picture once, with its path inside the folder that was given. A named file is always tried."""
+def find_files(paths: Sequence[Path], own: Path | None = None) -> dict[Path, Path]:
+    """Each file once, with its path inside the folder that was given.
+
+    Whoever uploads a file may choose its name, so only system clutter and the command's `own` output are
+    passed over, and only if they are no pictures.
+    """
+
+    def is_clutter(path: Path) -> bool:
+        named = path.name.lower() in _CLUTTER or path.name.startswith("._")
+        return (
+            named or (own is not None and path.name == own.name and path.resolve() == own.resolve())
+        ) and not is_picture(path)
+
     found: dict[Path, Path] = {}
     for path in paths:
-        inside = FileTree(path).pictures() if path.is_dir() else None
-        found |= {path: Path(path.name)} if inside is None else {path / name: Path(name) for name in inside}
+        if os.path.isdir(path):  # noqa: PTH112, as Path.is_dir raises where it may not look
+            inside = sorted(files_under(path, hidden=True))
+            found |= {path / name: Path(name) for name in inside if not is_clutter(path / name)}
+        else:
+            found[path] = Path(path.name)
     if not found:
         raise InputError(
             f"There are no pictures in {', '.join(map(str, paths))}. Give pictures, or folders of them."

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import sys
 from argparse import Namespace
 from collections import Counter
@@ -10,17 +11,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
-from advsieve.cli.pictures import UNREADABLE, find_pictures, open_guard, printable, progress
-from advsieve.data.pictures import conformed
+from advsieve.classify import NO_LABEL
+from advsieve.cli.pictures import UNREADABLE, find_files, open_guard, printable, progress
 from advsieve.errors import InputError
 from advsieve.files import replacing
-from advsieve.guard import Guard
-from advsieve.images import read_image, to_uint8
+from advsieve.guard import Guard, Judgement
+from advsieve.pictures.views import Views, in_groups, views_of
 
-_PIXELS_AT_ONCE = 2**19
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", " ")
 
 
@@ -32,12 +29,13 @@ class Row(NamedTuple):
     flagged: bool | None = None
     resized: bool | None = None
     error: str = ""
+    reason: str = ""
 
 
 def run(options: Namespace) -> int:
     if options.output and options.output.suffix.lower() not in (".csv", ".jsonl", ".ndjson"):
         raise InputError(f"Cannot tell the format of {options.output}. End its name with .csv or .jsonl.")
-    paths, guard = list(find_pictures(options.paths)), open_guard(options)
+    paths, guard = list(find_files(options.paths, options.output)), open_guard(options)
     counts: Counter[str] = Counter()
     with _writer(options.output) as write, progress(len(paths)) as bar:
         print(f"{'verdict':10} {'score':>8} {'label':>5}  {'class':20} file")
@@ -50,42 +48,63 @@ def run(options: Namespace) -> int:
         f"{counts['flagged']:,} of {len(paths):,} flagged, {counts['error']:,} unreadable.", file=sys.stderr
     )
     if counts["resized"]:
-        print(
-            f"{counts['resized']:,} were resized for the guard, which weakens attacks and their "
-            "traces alike.",
-            file=sys.stderr,
-        )
+        print(f"{counts['resized']:,} were {guard.preprocessing}.", file=sys.stderr)
     return UNREADABLE if counts["error"] else int(counts["flagged"] > 0)
 
 
 def scan(guard: Guard, paths: Sequence[Path]) -> Iterator[list[Row]]:
     """Rows in order, a batch at a time."""
-    shape, names = guard.image_shape, guard.about.get("class_names") or []
-    at_once = max(1, _PIXELS_AT_ONCE // (shape[1] * shape[2])) if shape else 1
-    for start in range(0, len(paths), at_once):
-        rows: list[Row] = []
-        images: dict[int, Tensor] = {}
-        for path in paths[start : start + at_once]:
-            try:
-                image = read_image(path)
-            except InputError as error:
-                rows.append(Row(str(path), error=str(error)))
+    names, files = guard.about.get("class_names") or [], map(str, paths)
+    groups: Iterator[list[Views | str]] = in_groups(_read(guard, path) for path in paths)
+    for group in groups:
+        judged = iter(_judged(guard, [each for each in group if isinstance(each, Views)]))
+        rows = []
+        for views, file in zip(group, files, strict=False):
+            found = views if isinstance(views, str) else next(judged)
+            if isinstance(found, str) or isinstance(views, str):
+                rows.append(Row(file, error=str(found)))
                 continue
-            images[len(rows)] = conformed(image, shape or image.shape)
-            rows.append(Row(str(path), resized=images[len(rows)].shape[1:] != image.shape[1:]))
-        if images:
-            verdict = guard(to_uint8(torch.stack(list(images.values()))))
-            for row, label, score, flagged in zip(images, *(each.tolist() for each in verdict), strict=True):
-                name = str(names[label] if label < len(names) else label)
-                rows[row] = rows[row]._replace(label=label, class_name=name, score=score, flagged=flagged)
+            label, score, flagged, reason = found
+            name = "" if label == NO_LABEL else str(names[label] if label < len(names) else label)
+            rows.append(
+                Row(
+                    file,
+                    label,
+                    name,
+                    None if math.isnan(score) else score,
+                    flagged,
+                    views.resized,
+                    "",
+                    reason,
+                )
+            )
         yield rows
+
+
+def _read(guard: Guard, path: Path) -> Views | str:
+    try:
+        return views_of(path, guard.preprocessing, str(path))
+    except InputError as error:
+        return str(error)
+
+
+def _judged(guard: Guard, pictures: list[Views]) -> list[Judgement | str]:
+    """A picture that the user's network fails on must not cost the others their verdicts."""
+    try:
+        return [*guard.judge(pictures)]
+    except Exception as error:
+        if len(pictures) == 1:
+            return [f"The guard fails on it: {type(error).__name__}: {error}"]
+    return [_judged(guard, [each])[0] for each in pictures]
 
 
 def _line(row: Row) -> str:
     if row.error:
-        return f"{'unreadable':47} {printable(row.error)}"
+        text = row.error if row.file in row.error else f"{row.file}: {row.error}"
+        return f"{'unreadable':47} {printable(text)}"
     verdict, name = "FLAGGED" if row.flagged else "passed", printable(row.class_name)
-    return f"{verdict:10} {row.score:8.3f} {row.label:5}  {name:20.20} {printable(row.file)}"
+    score, reason = math.nan if row.score is None else row.score, f"  ({row.reason})" * bool(row.reason)
+    return f"{verdict:10} {score:8.3f} {row.label:5}  {name:20.20} {printable(row.file)}{reason}"
 
 
 @contextmanager
@@ -104,7 +123,8 @@ def _writer(path: Path | None) -> Iterator[Callable[[list[Row]], object]]:
 def _cells(row: Row) -> list[object]:
     """Flags as 0 or 1, and names that a spreadsheet cannot take for formulas. A path stays a valid one."""
     file = "./" * row.file.startswith(_FORMULA_STARTS) + row.file
-    name = "'" * row.class_name.startswith(_FORMULA_STARTS) + row.class_name
+    name, error = ("'" * each.startswith(_FORMULA_STARTS) + each for each in (row.class_name, row.error))
     return [
-        int(each) if isinstance(each, bool) else each for each in row._replace(file=file, class_name=name)
+        int(each) if isinstance(each, bool) else each
+        for each in row._replace(file=file, class_name=name, error=error)
     ]

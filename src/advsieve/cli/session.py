@@ -4,10 +4,11 @@ import os
 import re
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
+from torch import Tensor
 
 from advsieve.bundle import MANIFEST
 from advsieve.cli.settings import Settings
@@ -22,14 +23,17 @@ _PLAIN_PATH = re.compile(r"='([\w/.-]+)'$")
 
 
 @contextmanager
-def tracked(job: str, settings: Settings, folder: Path) -> Iterator[tuple[Runtime, Tracker]]:
+def tracked(
+    job: str, settings: Settings, folder: Path, signature: Tensor | None = None
+) -> Iterator[tuple[Runtime, Tracker]]:
+    """`signature` is what a given classifier computes. No cached result is shared with one that differs."""
     logger, wandb = settings.logger, None
     if is_main_process() and logger.name == "wandb" and logger.mode != "disabled":
         wandb = WandbRun(
             folder, job, settings.model_dump(mode="json"), logger.mode, logger.project, logger.entity
         )
     with Tracker(folder if is_main_process() else None, wandb) as tracker:
-        store = Store(cache_folder() / "stages")
+        store = Store(cache_folder() / "stages", signature)
         yield (
             Runtime(**settings.trainer.model_dump(), seed=settings.seed, store=store, log=tracker.metrics),
             tracker,
@@ -56,14 +60,15 @@ def _latest_record(dataset: str) -> Path:
 
 
 def remember_guard(dataset: str, folder: Path) -> None:
-    write_atomically(_latest_record(dataset), bytes(folder.resolve()))
+    with suppress(OSError):
+        write_atomically(_latest_record(dataset), bytes(folder.resolve()))
 
 
 def latest_guard(dataset: str, data_dir: Path | None) -> Path:
     """The newest guard for this data set that was trained from the working directory."""
     manifests = list(Path("outputs", "train", dataset).rglob(MANIFEST))
-    if (record := _latest_record(dataset)).is_file():
-        manifests.append(Path(os.fsdecode(record.read_bytes()), MANIFEST))
+    with suppress(OSError):
+        manifests.append(Path(os.fsdecode(_latest_record(dataset).read_bytes()), MANIFEST))
     if found := [manifest for manifest in manifests if manifest.is_file()]:
         return max(found, key=lambda manifest: manifest.stat().st_mtime).parent
     where = "" if data_dir is None else " " + shlex.quote(f"data_dir={data_dir}")

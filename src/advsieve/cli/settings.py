@@ -52,8 +52,17 @@ class DatasetSettings(Section):
     part_of: str | None = None
     # For pictures that come in many sizes.
     size: PositiveInt | Annotated[list[PositiveInt], Field(min_length=2, max_length=2)] | None = None
+    resize: PositiveInt | Literal["stretch"] | None = None
+    interpolation: str | None = None
     channels: Literal[1, 3] | None = None
     labelled: bool = True
+
+    @field_validator("resize", mode="before")
+    @classmethod
+    def _check_resize(cls, value: Any) -> Any:
+        if value not in (None, "stretch") and not (type(value) is int and value > 0):
+            raise ValueError("it must be the short side's length in pixels, such as 256, or stretch")
+        return value
 
 
 class TrainerSettings(Section):
@@ -89,6 +98,11 @@ class Settings(Section):
     eps: Number
     eps_l2: Number | None
     false_alarm: Number | None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_eps(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return values | {"eps": values["dataset"].get("eps")} if values.get("eps") is None else values
 
     @model_validator(mode="after")
     def _check_ranges(self) -> Self:
@@ -159,6 +173,7 @@ class GivenClassifier(BaseModel):
 
 
 class TrainSettings(Settings):
+    overwrite: bool
     classifier: ClassifierSettings
     detector: DetectorSettings
     purifier: PurifierPlan | None = None
@@ -171,6 +186,7 @@ class TrainSettings(Settings):
 class GivenTrainSettings(Settings):
     """For a classifier that is not trained here. The regressor and recovery follow from the data's size."""
 
+    overwrite: bool
     classifier: GivenClassifier
     detector: DetectorSettings
     purifier: PurifierPlan | None = None

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import torch
 
-from advsieve.data.pictures import Shape, decode
+from advsieve.data.pictures import preprocessed
 from advsieve.data.source import Source
 from advsieve.data.tree import FileTree, is_archive
 from advsieve.errors import InputError
+from advsieve.pictures.preprocessing import Preprocessing
 
 SHAPE = (3, 224, 224)
 # A folder, or an archive of one class.
@@ -30,7 +31,7 @@ def imagenet_names() -> list[str]:
     return [name.partition(",")[0] for name in ImageNetInfo().label_descriptions()]
 
 
-def read_folders(path: Path, shape: Shape = SHAPE) -> Source:
+def read_folders(path: Path, preprocessing: Preprocessing) -> Source:
     """Labels are ImageNet's own indices, whichever classes are present."""
     classes = imagenet_classes()
     for wanted in ("imagenet", "val"):
@@ -66,6 +67,6 @@ def read_folders(path: Path, shape: Shape = SHAPE) -> Source:
     return Source(
         names,
         labels,
-        lambda positions: decode(files(positions), len(positions), shape, resize=True),
+        lambda positions: preprocessed(files(positions), len(positions), preprocessing),
         imagenet_names(),
     )

@@ -8,10 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from advsieve.data.imagenet import SHAPE
-from advsieve.data.pictures import Shape, conformed
 from advsieve.data.source import UNLABELLED, Source
-from advsieve.images import read_image, to_uint8
+from advsieve.pictures.decode import read_image
+from advsieve.pictures.preprocessing import Preprocessing
 
 # Everyday scenes come first, as they are the nearest to what ImageNet classifiers know.
 SCENES = (
@@ -24,7 +23,7 @@ OTHERS = (
 )
 
 
-def read_photos(names: tuple[str, ...], crops: int | None = None, shape: Shape = SHAPE) -> Source:
+def read_photos(names: tuple[str, ...], crops: int | None, preprocessing: Preprocessing) -> Source:
     """The whole photos, or this many seeded crops of them, each named after its photo."""
     sources = [names[index % len(names)] for index in range(len(names) if crops is None else crops)]
 
@@ -42,8 +41,9 @@ def read_photos(names: tuple[str, ...], crops: int | None = None, shape: Shape =
             height, width = (int(side * generator.uniform(0.5, 1)) for side in image.shape[1:])
             top, left = generator.integers([image.shape[1] - height + 1, image.shape[2] - width + 1])
             image = image[:, top : top + height, left : left + width]
-        return to_uint8(conformed(image, shape))
+        return preprocessing(image, sources[index])
 
-    return Source(
-        sources, torch.full((len(sources),), UNLABELLED), lambda rows: torch.stack([*map(view, rows)])
-    )
+    def read(rows: list[int]) -> Tensor:
+        return torch.stack([*map(view, rows)]) if rows else torch.empty(0, *preprocessing.shape).byte()
+
+    return Source(sources, torch.full((len(sources),), UNLABELLED), read)

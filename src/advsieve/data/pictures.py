@@ -1,36 +1,34 @@
 """Picture files as rows of one uint8 batch."""
 
-from collections.abc import Iterable, Sequence
-from io import BytesIO
+from collections.abc import Iterable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from advsieve.errors import InputError
-from advsieve.images import read_image, to_uint8
-from advsieve.ops.colour import to_grey
+from advsieve.pictures.decode import main_frame, shape_of
+from advsieve.pictures.preprocessing import Preprocessing
 
 Shape = tuple[int, int, int]
+Files = Iterable[tuple[int, str, bytes]]
 
 
-def conformed(image: Tensor, shape: Sequence[int]) -> Tensor:
-    """The whole picture at this C×H×W, bilinear as for ShuffleDetect. One that fits stays as it is."""
-    if image.shape[1:] != tuple(shape[1:]):
-        image = F.interpolate(image[None], tuple(shape[1:]), mode="bilinear", antialias=True)[0]
-    return to_grey(image) if len(image) > shape[0] else image.expand(*shape)
-
-
-def decode(files: Iterable[tuple[int, str, bytes]], count: int, shape: Shape, resize: bool = False) -> Tensor:
-    """Decode (row, name, content) triples. Grey pictures are repeated over the channels."""
-    batch = torch.empty(count, *shape, dtype=torch.uint8)
+def preprocessed(files: Files, count: int, preprocessing: Preprocessing) -> Tensor:
+    """Decode (row, name, content) triples."""
+    batch = torch.empty(count, *preprocessing.shape, dtype=torch.uint8)
     for row, name, content in files:
-        image = read_image(BytesIO(content), name)
-        image = conformed(image, shape) if resize else image
-        if image.shape[1:] != shape[1:] or len(image) > shape[0]:
+        batch[row] = preprocessing(content, name)
+    return batch
+
+
+def decode(files: Files, count: int, shape: Shape) -> Tensor:
+    """For a data set whose images have one shape. Grey ones are repeated over the channels."""
+    batch, plain = torch.empty(count, *shape, dtype=torch.uint8), Preprocessing(shape)
+    for row, name, content in files:
+        found = shape_of(frame := main_frame(content, name))
+        if found[1:] != shape[1:] or found[0] > shape[0]:
             raise InputError(
-                f"{name} is {tuple(image.shape)}, but this data set's images are {shape}. "
-                "Check dataset= and data_dir=."
+                f"{name} is {found}, but this data set's images are {shape}. Check dataset= and data_dir=."
             )
-        batch[row] = to_uint8(image)
+        batch[row] = plain.of_frame(frame, name)
     return batch

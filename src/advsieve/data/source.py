@@ -1,20 +1,29 @@
 """Labelled images, before and after they are decoded."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from advsieve.images import mark_of
+
 UNLABELLED = -1
+_CHUNK = 1024
 
 
 class ImageSet(NamedTuple):
     names: list[str]  # of the source images
     images: Tensor  # N×C×H×W uint8
     labels: Tensor
+
+    def rows(self, chosen: Sequence[int]) -> "ImageSet":
+        return ImageSet(
+            [self.names[at] for at in chosen], self.images[list(chosen)], self.labels[list(chosen)]
+        )
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,16 @@ class Source:
             self.labels[list(chosen)],
             lambda positions: self.read([chosen[index] for index in positions]),
             self.class_names,
+        )
+
+    def unlabelled(self) -> "Source":
+        return replace(self, labels=torch.full_like(self.labels, UNLABELLED))
+
+    def unseen(self, marks: Collection[str], limit: int | None) -> "Source":
+        """The first `limit` images that have none of these marks. Only those up to there are decoded."""
+        images = (image for chunk in self.chunks(min(limit or _CHUNK, _CHUNK)) for image in chunk.images)
+        return self.select(
+            list(islice((at for at, each in enumerate(images) if mark_of(each) not in marks), limit))
         )
 
     def chunks(self, size: int, limit: int | None = None) -> Iterator[ImageSet]:

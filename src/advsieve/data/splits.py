@@ -9,10 +9,11 @@ import numpy as np
 
 from advsieve.data import imagenet, mnist, photos
 from advsieve.data.locate import PUBLIC_SETS, open_public_set, reading
-from advsieve.data.pictures import Shape
 from advsieve.data.source import Source
 from advsieve.errors import InputError
+from advsieve.pictures.preprocessing import Preprocessing
 
+SQUASHED = Preprocessing.squashing(imagenet.SHAPE)
 FEWEST_TO_FIT = 10
 _MNIST5K_TEST = 1000
 
@@ -35,23 +36,23 @@ class Splits:
 
 
 def open_splits(
-    name: str, data_dir: Path | None, defence: int, calibration: int, shape: Shape = imagenet.SHAPE
+    name: str, data_dir: Path | None, defence: int, calibration: int, preprocessing: Preprocessing = SQUASHED
 ) -> Splits:
     """Hold out this many images for the defence and calibration splits, each in a fixed random order.
 
-    `shape` is for the sets whose pictures come in many sizes.
+    `preprocessing` is for the sets whose pictures come in many sizes.
     """
     if data_dir is not None and not data_dir.exists():
         raise InputError(f"data_dir={data_dir} does not exist. Give the folder that holds the data.")
     if name == "photos":
-        return _photo_splits(defence, calibration, shape)
+        return _photo_splits(defence, calibration, preprocessing)
     if name == "imagenet":
         if data_dir is None:
             raise InputError(
                 "ImageNet cannot be downloaded. Pass data_dir=FOLDER, with wnid folders or tars of them."
             )
         with reading(name, data_dir):
-            pool = _shuffled(imagenet.read_folders(data_dir, shape))
+            pool = _shuffled(imagenet.read_folders(data_dir, preprocessing))
         defence, calibration = min(defence, len(pool) // 3), min(calibration, len(pool) // 3)
         # Test images come first, so that they are the same whether or not any are held out.
         test, *held_out = _cut(pool, len(pool) - defence - calibration, defence, calibration)
@@ -87,14 +88,14 @@ def folder_splits(
     return Splits(train, defending, calibrating, test)
 
 
-def _photo_splits(defence: int, calibration: int, shape: Shape) -> Splits:
+def _photo_splits(defence: int, calibration: int, preprocessing: Preprocessing) -> Splits:
     """There are too few photos to calibrate on, so held-out ones are cut into crops."""
     test = photos.read_photos(
-        photos.SCENES if defence or calibration else photos.SCENES + photos.OTHERS, None, shape
+        photos.SCENES if defence or calibration else photos.SCENES + photos.OTHERS, None, preprocessing
     )
     held_out = (
-        photos.read_photos(photos.OTHERS[::2], defence, shape),
-        photos.read_photos(photos.OTHERS[1::2], calibration, shape),
+        photos.read_photos(photos.OTHERS[::2], defence, preprocessing),
+        photos.read_photos(photos.OTHERS[1::2], calibration, preprocessing),
     )
     return Splits(test.select([]), *held_out, test)
 

@@ -1,15 +1,15 @@
 """Harmless changes that clean pictures meet, so that a detector does not learn one camera or codec."""
 
 from collections.abc import Callable, Sequence
-from io import BytesIO
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from advsieve.images import encode_image, read_image, to_uint8
+from advsieve.images import encode_image, to_uint8
 from advsieve.ops.colour import to_grey
+from advsieve.pictures.decode import read_image
 from advsieve.randomness import image_generators
 
 
@@ -19,7 +19,7 @@ def grey(image: Tensor, generator: np.random.Generator) -> Tensor:
 
 def jpeg(image: Tensor, generator: np.random.Generator) -> Tensor:
     quality, subsampling = int(generator.integers(70, 99)), int(generator.choice([0, 2]))
-    return read_image(BytesIO(encode_image(image, "JPEG", quality=quality, subsampling=subsampling)))
+    return read_image(encode_image(image, "JPEG", quality=quality, subsampling=subsampling))
 
 
 def enlarged(image: Tensor, generator: np.random.Generator) -> Tensor:

@@ -10,6 +10,11 @@ from torch import Tensor, nn
 from advsieve.classify import device_of, evaluating, in_batches, logits_of
 
 
+def above(scores: Tensor, threshold: float) -> Tensor:
+    """Which scores are flagged. One that is not a number always is."""
+    return (scores > threshold) | ~scores.isfinite()
+
+
 class Detector(nn.Module, ABC):
     """Scores images, higher meaning more suspicious. It holds no threshold.
 
@@ -20,6 +25,7 @@ class Detector(nn.Module, ABC):
     # The attack families that it learns from. With none, it learns from the run's one `attack`.
     families: Sequence[str] = ()
     lessons: int | None = None  # how many attacks of those to make; None chooses by image size
+    highest_score: ClassVar[float | None] = None  # for a score that has an upper bound
 
     def __init__(self) -> None:
         super().__init__()
@@ -34,6 +40,10 @@ class Detector(nn.Module, ABC):
         with torch.no_grad():
             rows = self.measure(clean), self.measure(attacked)
         self.learn(*rows)
+
+    @property
+    def learns_from_attacks(self) -> bool:
+        return self.learns
 
     @property
     def learns_from_rows(self) -> bool:
@@ -67,8 +77,12 @@ class Detector(nn.Module, ABC):
         return self.surrogate(images)[:, None]
 
     def exceeds(self, images: Tensor, threshold: float) -> Tensor:
-        """`score(images) > threshold`, which some detectors can tell with less work."""
-        return self.score(images) > threshold
+        """Whether each image is flagged, which some detectors can tell with less work than its score."""
+        return above(self.score(images), threshold)
+
+    def own_state(self) -> dict[str, Tensor]:
+        """Its state dict, less that of the classifier that it watches."""
+        return self.state_dict()
 
 
 class ClassifierDetector(Detector):
@@ -82,9 +96,12 @@ class ClassifierDetector(Detector):
     def for_classifier(cls, classifier: nn.Module, **config: Any) -> Self:
         return cls(classifier, **config)
 
+    def own_state(self) -> dict[str, Tensor]:
+        return {name: t for name, t in self.state_dict().items() if not name.startswith("classifier.")}
+
     def logits(self, images: Tensor) -> Tensor:
         """On the images' device, wherever the classifier is."""
         device = device_of(self.classifier, images.device)
         with evaluating(self.classifier):
             logits = in_batches(lambda batch: logits_of(self.classifier, batch.to(device)), images)
-        return logits.float().to(images.device)
+        return logits.to(images.device)

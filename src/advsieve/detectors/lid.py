@@ -1,12 +1,13 @@
 """Local intrinsic dimensionality (Ma et al. 2018)."""
 
+import threading
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from advsieve.classify import device_of, in_batches
+from advsieve.classify import device_of, hookable, in_batches
 from advsieve.detectors.base import ClassifierDetector
 from advsieve.errors import InputError
 from advsieve.images import as_images, to_uint8
@@ -62,10 +63,10 @@ class LidDetector(ClassifierDetector):
         return torch.stack(columns, dim=1).to(images.device)
 
     def _activations(self, images: Tensor) -> list[Tensor]:
-        seen = []
+        seen, caller = [], threading.get_ident()
 
         def keep(_: nn.Module, __: Any, output: Any) -> None:
-            if isinstance(output, Tensor) and len(output) == len(images):
+            if threading.get_ident() == caller and isinstance(output, Tensor) and len(output) == len(images):
                 # A copy, since the next layer may work in place.
                 output = output.clone()
                 if output.ndim == 4:
@@ -73,7 +74,7 @@ class LidDetector(ClassifierDetector):
                     output = F.adaptive_avg_pool2d(output, (height, width))
                 seen.append(output.flatten(1).double())
 
-        layers = [part for part in self.classifier.modules() if not list(part.children())]
+        layers = [part for part in hookable(self.classifier) if not list(part.children())]
         chosen = layers[:: -max(1, -(-len(layers) // _MOST_LAYERS))]
         hooks = [layer.register_forward_hook(keep) for layer in chosen]
         try:

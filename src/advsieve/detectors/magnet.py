@@ -43,6 +43,10 @@ class MagNet(ClassifierDetector):
         self.register_buffer("quantiles", torch.zeros(0))
         self.register_load_state_dict_pre_hook(resize_buffers)
 
+    @property
+    def learns_from_attacks(self) -> bool:
+        return False
+
     def fit(self, clean: Tensor, attacked: Tensor) -> None:
         self.to(device := device_of(self.classifier, clean.device))
         generator, noise = torch.Generator().manual_seed(0), 0.1 if clean.shape[1] == 1 else 0.025

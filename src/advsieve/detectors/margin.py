@@ -13,5 +13,7 @@ class MarginDetector(ClassifierDetector):
     pushed far past a boundary, so most of its errors fall where it hesitates.
     """
 
+    highest_score = 0.0
+
     def score(self, images: Tensor) -> Tensor:
         return self.logits(as_images(images)).topk(2).values.diff()[:, 0]

@@ -52,6 +52,8 @@ class ShuffleDetect(ClassifierDetector):
     With `screened`, clear votes are taken in bfloat16 where that is faster, and only close ones in float32.
     """
 
+    highest_score = 1.0
+
     def __init__(
         self,
         classifier: nn.Module,

@@ -22,6 +22,8 @@ class FeatureSqueezing(ClassifierDetector):
     By default colour keeps 5 `bits`, and single-channel images 1, which are the authors' choices.
     """
 
+    highest_score = 2.0
+
     def __init__(self, classifier: nn.Module, bits: int | None = None) -> None:
         super().__init__(classifier)
         if bits is not None and not 1 <= bits <= 8:

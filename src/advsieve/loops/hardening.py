@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from advsieve.attacks.budget import Budget
 from advsieve.attacks.pgd import Pgd
-from advsieve.classify import evaluating
+from advsieve.classify import eval_mode
 from advsieve.errors import InputError
 from advsieve.loops.training import ClassifierModule, Recipe
 
@@ -49,5 +49,5 @@ class HardenedModule(ClassifierModule):
         budget = Budget("linf", min(1.0, self.eps * self.hardening.eps_scale * ramp), rounded=False)
         generators = [np.random.default_rng(int(torch.randint(2**62, ())))] * len(images)
         attack = Pgd(budget, self.hardening.steps, self.hardening.travel)
-        with evaluating(self.network):
+        with eval_mode(self.network):
             return attack(self.network, super().prepared(images, targets), targets, generators)

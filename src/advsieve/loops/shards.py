@@ -9,7 +9,7 @@ from pytorch_lightning import LightningModule
 from torch import Tensor, distributed, nn
 from torch.utils.data import DataLoader
 
-from advsieve.classify import device_of
+from advsieve.classify import device_of, evaluating
 from advsieve.loops.runtime import Runtime
 from advsieve.store import Tensors, fingerprint
 
@@ -94,7 +94,8 @@ def _spread(
 ) -> dict[int, Tensors]:
     loop, home = _ShardLoop(network, run), device_of(network, torch.device("cpu"))
     # Attacks need gradients, which inference mode would rule out.
-    with runtime.trainer(title, -(-count // runtime.processes), inference_mode=False) as trainer:
+    steps = -(-count // runtime.processes)
+    with evaluating(network), runtime.trainer(title, steps, inference_mode=False) as trainer:
         # Its own generator, as a loader would otherwise draw from the caller's random stream.
         loader: Any = DataLoader(range(count), batch_size=None, generator=torch.Generator())  # type: ignore[arg-type]
         trainer.test(loop, loader, verbose=False)
@@ -109,8 +110,15 @@ class _ShardLoop(LightningModule):
     def __init__(self, network: nn.Module, run: Callable[[int, torch.device], Tensors]) -> None:
         super().__init__()
         self.network, self.run = network, run
+        # Lightning reads every module's mode, and a frozen TorchScript one has none.
+        for part in network.modules():
+            if not hasattr(part, "training"):
+                part.training = False
         # By shard, so that those Lightning repeats to even out the processes count once.
         self.results: dict[int, Tensors] = {}
+
+    def on_test_model_eval(self) -> None:
+        """`evaluating` has set the mode, and also serves a network that has no `eval()`."""
 
     def test_step(self, index: int) -> None:
         self.results[index] = self.run(index, self.device)

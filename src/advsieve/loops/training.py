@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from pytorch_lightning import LightningModule
 from torch import Tensor, nn
 
-from advsieve.classify import device_of
+from advsieve.classify import device_of, logits_of
 from advsieve.data.augment import augment
 from advsieve.errors import InputError
 from advsieve.loops.datamodule import ImageData, Pairs
@@ -63,6 +63,9 @@ class Learner(LightningModule):
         self.momentum: Tensors = {}
         self.keep: Callable[[], None] = lambda: None
 
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(images)
+
     def prepared(self, images: Tensor, targets: Tensor) -> Tensor:
         return augment(images, self.recipe.shift, self.recipe.flip)
 
@@ -77,7 +80,7 @@ class Learner(LightningModule):
         self._step("val", *batch)
 
     def _step(self, split: str, images: Tensor, targets: Tensor) -> Tensor:
-        measures = self.measure(self.network(images), targets)
+        measures = self.measure(self(images), targets)
         named = {f"{self.name}/{split}_{key}": value for key, value in measures.items()}
         self.log_dict(named, on_step=False, on_epoch=True, batch_size=len(images), sync_dist=True)
         return measures["loss"]
@@ -145,6 +148,9 @@ class Learner(LightningModule):
 
 
 class ClassifierModule(Learner):
+    def forward(self, images: Tensor) -> Tensor:
+        return logits_of(self.network, images)
+
     def measure(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         loss = F.cross_entropy(outputs, targets, label_smoothing=self.recipe.smoothing)
         return {"loss": loss, "accuracy": (outputs.argmax(1) == targets).float().mean()}

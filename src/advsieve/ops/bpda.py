@@ -4,4 +4,4 @@ from torch import Tensor
 
 
 def with_identity_gradient(processed: Tensor, images: Tensor) -> Tensor:
-    return processed.detach() + (images - images.detach()).reshape(processed.shape)
+    return processed.detach() + (images - images.detach()).reshape(processed.shape).to(processed.dtype)

@@ -2,18 +2,18 @@
 
 import numpy as np
 import torch
-from numba import njit, prange
+from numba import prange
 from torch import Tensor
 
 from advsieve.ops.nss_constants import FLAT, TINY, WINDOW, luma_weights
-from advsieve.threads import run_tasks, threaded
+from advsieve.threads import compiled, run_tasks, threaded
 
 _TAPS = WINDOW.numpy()
 _RADIUS = len(_TAPS) // 2
 # Rows in a task. It is fixed, so that sums do not depend on the number of threads.
 _BAND = 128
 
-_kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract", "reassoc", "nsz"})
+_kernel = compiled(error_model="numpy", fastmath={"contract", "reassoc", "nsz"})
 
 
 def moments(images: Tensor) -> Tensor:

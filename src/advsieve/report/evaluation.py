@@ -5,11 +5,13 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from io import StringIO
 from itertools import chain
-from typing import IO, Any
+from typing import Any
 
 from torch import Tensor
 
+from advsieve.adaptive.checks import what_ran
 from advsieve.metrics import Outcomes, rate, summarise
 
 _LABELS = (
@@ -71,7 +73,12 @@ class Evaluation:
             if any(len(self.attacks[name]["effort"]["attacks"]) > 3 for name in adaptive)
             else " suite=adaptive tries harder."
         )
-        return f"An attacker who knows the guard gets wrong labels past it unflagged: {found}.{caution}"
+        told = [f"An attacker who knows the guard gets wrong labels past it unflagged: {found}.{caution}"]
+        for name, review in self.reviews.items():
+            told.append(f"{name} ran {what_ran(review['ran'])}.")
+            if failed := [check["name"] for check in review["checks"] if check["passed"] is False]:
+                told.append(f"Its figure may be too low, as these checks failed: {', '.join(failed)}.")
+        return " ".join(told)
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
@@ -94,6 +101,7 @@ class Evaluation:
     def metrics_json(self) -> str:
         return json.dumps(self.metrics, indent=2, ensure_ascii=False) + "\n"
 
-    def write_images_csv(self, file: IO[str]) -> None:
+    def images_csv(self) -> str:
         # Image and attack names always start with a letter, so no cell can be taken for a formula.
-        csv.writer(file).writerows(chain([IMAGE_COLUMNS], self.image_rows()))
+        csv.writer(text := StringIO()).writerows(chain([IMAGE_COLUMNS], self.image_rows()))
+        return text.getvalue()

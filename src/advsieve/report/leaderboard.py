@@ -120,4 +120,9 @@ def leaderboard_report(dataset: str, false_alarm: float, entries: Mapping[str, E
         "by attackers who know only the classifier."
     )
     caution = "The audit's attacker knows the detector. Its column says how far any of these can be trusted."
-    return Report(f"Leaderboard on {dataset}", lead, [], tables, caution=caution)
+    notes = [
+        f"{name} flagged nothing: at this rate its threshold may be its highest score. See its AUROC."
+        for name, entry in ranked.items()
+        if not any(each.flagged.any() for each in entry.outcomes.values())
+    ]
+    return Report(f"Leaderboard on {dataset}", lead, notes, tables, caution=caution)

@@ -9,7 +9,7 @@ from advsieve.metrics import Estimate, Outcomes, auroc, rate
 from advsieve.ops.nss import mscn
 from advsieve.report.figures import histograms, lines, roc, sheet, stretched
 from advsieve.report.page import Report
-from advsieve.report.plots import gallery, successful_scores
+from advsieve.report.plots import drawn_scores, gallery
 from advsieve.report.tables import Table, cell
 
 Accuracies = Mapping[str, Mapping[str, Estimate]]
@@ -105,7 +105,7 @@ def nss_report(dataset: str, found: Findings) -> Report:
                 )
         return Table(key, title, ["defence", "clean", *next(iter(ours.values()))], rows)
 
-    clean, scores = found.outcomes["clean"], successful_scores(found.outcomes)
+    clean, scores = found.outcomes["clean"], drawn_scores(found.outcomes)[1]
     rows = [
         [
             name,

@@ -11,13 +11,18 @@ from advsieve.report.figures import histograms, lines, roc, sheet, stretched
 _CURVES = {"bare_error": "no defence", "error": "wrong label", "undetected_error": "wrong and not flagged"}
 
 
-def successful_scores(outcomes: Mapping[str, Outcomes]) -> dict[str, Tensor]:
-    return {name: each.score[each.succeeded] for name, each in outcomes.items() if each.succeeded.any()}
+def drawn_scores(outcomes: Mapping[str, Outcomes]) -> tuple[Tensor, dict[str, Tensor]]:
+    """Those of clean images and of each attack's successes. What is not a number is drawn at the top."""
+    highest = max(float(each.score.nan_to_num(0, 0, 0).max()) for each in outcomes.values())
+    scores = {name: each.score.nan_to_num(highest, highest, highest) for name, each in outcomes.items()}
+    return scores["clean"], {
+        name: scores[name][each.succeeded] for name, each in outcomes.items() if each.succeeded.any()
+    }
 
 
 def score_plots(evaluation: Evaluation) -> dict[str, bytes]:
     """ROC curves and score histograms, of clean images and successful attacks."""
-    clean, attacked = evaluation.outcomes["clean"].score, successful_scores(evaluation.outcomes)
+    clean, attacked = drawn_scores(evaluation.outcomes)
     threshold = evaluation.setup["threshold"]
     return {
         "roc": roc(clean, attacked),

@@ -5,19 +5,25 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from advsieve.files import replacing, write_atomically
+from advsieve.files import set_aside, write_atomically
 from advsieve.report.evaluation import IMAGE_COLUMNS, Evaluation
 from advsieve.report.figures import roc_points, sheet
 from advsieve.report.page import Report, render_page
-from advsieve.report.plots import curve_plots, gallery, score_plots, successful_scores
+from advsieve.report.plots import curve_plots, drawn_scores, gallery, score_plots
 from advsieve.report.tables import audit_tables, evaluation_tables, lambda_tables, print_tables
 from advsieve.report.tracker import Tracker
 
+REPORT_FILES = ("report.html", "tables.json", "metrics.json", "images.csv", "votes.csv")
+
 
 def publish(report: Report, command: str, setup: Mapping[str, Any], folder: Path, tracker: Tracker) -> None:
+    """Files come first, so that a logger's fault cannot cost them. Another run's go to `previous/`."""
     tables = {"command": command, "notes": report.notes, "tables": [each._asdict() for each in report.tables]}
     written = {**report.files, "tables.json": json.dumps(tables, indent=1, ensure_ascii=False) + "\n"}
-    for name, content in (written | {"report.html": render_page(report, command, setup)}).items():
+    page, earlier = render_page(report, command, setup), folder / "tables.json"
+    if earlier.is_file() and earlier.read_text("utf-8", "replace") != written["tables.json"]:
+        print(f"The report that was there is kept in {set_aside(folder, REPORT_FILES)}")
+    for name, content in (written | {"report.html": page}).items():
         write_atomically(folder / name, content)
     print_tables(report.tables)
     print(
@@ -32,8 +38,6 @@ def publish(report: Report, command: str, setup: Mapping[str, Any], folder: Path
 
 def publish_evaluation(evaluation: Evaluation, command: str, folder: Path, tracker: Tracker) -> None:
     metrics, examples = evaluation.metrics, evaluation.examples
-    with replacing(folder / "images.csv") as file:
-        evaluation.write_images_csv(file)
     report = Report(
         "{detector} on {dataset}".format(**evaluation.setup),
         evaluation.verdict,
@@ -41,9 +45,10 @@ def publish_evaluation(evaluation: Evaluation, command: str, folder: Path, track
         evaluation_tables(metrics) + audit_tables(metrics) + lambda_tables(evaluation.setup["guard"]),
         score_plots(evaluation) | curve_plots(evaluation),
         {name: gallery(name, examples["clean"][0], *examples[name]) for name in evaluation.attacks},
-        {"metrics.json": evaluation.metrics_json()},
+        {"metrics.json": evaluation.metrics_json(), "images.csv": evaluation.images_csv()},
         evaluation.attacker,
     )
+    publish(report, command, evaluation.setup, folder, tracker)
     sections = {"clean": metrics["clean"], **metrics["attacks"], "worst_case": metrics["worst_case"]}
     named = ((f"{name}/{key}", value) for name, section in sections.items() for key, value in section.items())
     tracker.metrics({key: value for key, value in named if isinstance(value, int | float)})
@@ -54,7 +59,6 @@ def publish_evaluation(evaluation: Evaluation, command: str, folder: Path, track
         _example_rows(evaluation),
     )
     tracker.rows("roc", ("attack", "false alarms", "detected"), _roc_rows(evaluation))
-    publish(report, command, evaluation.setup, folder, tracker)
 
 
 def _example_rows(evaluation: Evaluation) -> Iterator[list[Any]]:
@@ -68,6 +72,7 @@ def _example_rows(evaluation: Evaluation) -> Iterator[list[Any]]:
 
 
 def _roc_rows(evaluation: Evaluation) -> Iterator[list[Any]]:
-    for attack, scores in successful_scores(evaluation.outcomes).items():
-        for point in zip(*roc_points(evaluation.outcomes["clean"].score, scores), strict=True):
+    clean, attacked = drawn_scores(evaluation.outcomes)
+    for attack, scores in attacked.items():
+        for point in zip(*roc_points(clean, scores), strict=True):
             yield [attack, *map(float, point)]

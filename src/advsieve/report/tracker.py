@@ -27,10 +27,9 @@ class Tracker:
 
     def metrics(self, values: Mapping[str, float]) -> None:
         if self._folder:
-            with (self._folder / "history.csv").open(
-                "a" if self._step else "w", newline="", encoding="utf-8"
-            ) as file:
-                header = [] if self._step else [("step", "metric", "value")]
+            # Added to, as a resumed run does not log its finished stages again.
+            with (self._folder / "history.csv").open("a", newline="", encoding="utf-8") as file:
+                header = [] if file.tell() else [("step", "metric", "value")]
                 csv.writer(file).writerows([*header, *((self._step, *entry) for entry in values.items())])
             self._step += 1
         if self._wandb:

@@ -31,9 +31,16 @@ class WandbRun:
     def __init__(
         self, folder: Path, job: str, config: dict[str, Any], mode: Any, project: str, entity: str | None
     ) -> None:
+        # Otherwise its logs, and copies of the pictures in tables, would stay in the home folder.
+        self._scratch = {
+            f"WANDB_{name}_DIR": str(folder / "wandb" / name.lower()) for name in ("DATA", "CACHE")
+        }
+        self._scratch = {name: path for name, path in self._scratch.items() if name not in os.environ}
+        os.environ.update(self._scratch)
         self._wandb = wandb = _quiet_wandb()
         settings = wandb.Settings(
             silent=mode != "online",
+            host="",
             console="off",
             disable_git=True,
             save_code=False,
@@ -84,3 +91,7 @@ class WandbRun:
 
     def finish(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))
+        # Its helper process keeps the folders that it started with.
+        self._wandb.teardown()
+        for name in self._scratch:
+            del os.environ[name]

@@ -67,12 +67,12 @@ def review_attack(
     if few is None:
         few = max(4, _STUDY_PIXELS // images[0, 0].numel())
     if not few:
-        return Review(traits, evidence, None)
+        return Review(attack, traits, evidence, None)
     rows = images[:few], labels[:few], worst[:few]
     plan = StudyPlan(guard, traits, attack, runtime.seed, *rows)
     trials = plan.trials()
     results = map_jobs(runtime, "Checking the attack", plan.run, guard, trials, ("checks", (settings, rows)))
-    return Review(traits, evidence, plan.summed(dict(zip(trials, results, strict=True))))
+    return Review(attack, traits, evidence, plan.summed(dict(zip(trials, results, strict=True))))
 
 
 def _settings(runtime: Runtime, attack: Adaptive, guard: Guard, traits: Traits) -> tuple[object, ...]:
@@ -86,7 +86,7 @@ def _substitute(runtime: Runtime, classifier: nn.Module, images: Tensor, classes
     wanted = max(32, _SUBSTITUTE_PIXELS // (height * width))
     own, other = torch.arange(wanted) % count, torch.randint(count, (wanted,), generator=generator)
     queries = to_uint8(images[own].lerp(images[other], torch.rand(wanted, 1, 1, 1, generator=generator) / 2))
-    answers = classify_set(runtime, classifier, queries)
+    answers = classify_set(runtime, classifier, queries).clamp(min=0)
     widths = (16, 32, 64)[: min(height, width).bit_length() - 1]
     network = seeded(lambda: ConvNet(channels, classes, widths), runtime.seed)
     learner = ClassifierModule("substitute", network, Recipe(6, 32, 0.1, one_cycle=True), runtime.log)

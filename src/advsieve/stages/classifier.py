@@ -2,20 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from torch import nn
 
+from advsieve.classify import Network
 from advsieve.errors import InputError
 from advsieve.loops.datamodule import Pairs
 from advsieve.loops.hardening import HardenedModule, Hardening
 from advsieve.loops.runtime import Runtime
 from advsieve.loops.training import ClassifierModule, Recipe, fit
+from advsieve.nets.checkpoints import load_weights
 from advsieve.nets.convnet import ConvNet
-from advsieve.stages.given import load_weights
-
-Network = TypeVar("Network", bound=nn.Module)
 
 
 def seeded(build: Callable[[], Network], seed: int) -> Network:

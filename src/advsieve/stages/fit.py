@@ -7,10 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from advsieve.attacks.base import Attack
+from advsieve.attacks.budget import Budget
+from advsieve.data.source import ImageSet
 from advsieve.detectors import Detector
 from advsieve.guard import Guard
+from advsieve.images import mark_of
 from advsieve.loops.datamodule import Pairs
 from advsieve.loops.runtime import Runtime
+from advsieve.pictures.preprocessing import Preprocessing
 from advsieve.stages.detector import calibrate, fit_detector
 from advsieve.stages.labels import PurifierPlan, label_lambdas
 from advsieve.stages.recovery import RecoveryPlan, fit_recovery
@@ -33,20 +37,29 @@ class RepairPlan:
 def fit_guard(
     runtime: Runtime,
     classifier: nn.Module,
+    preprocessing: Preprocessing,
     detector: Detector,
+    eps: float,
     attack: Attack,
     false_alarm: float | None,
     repair: RepairPlan | None,
     train: Pairs,
     defence: Pairs,
-    calibration: Tensor,
+    calibration: ImageSet,
 ) -> tuple[Guard, Tensor | None]:
     """The guard and, if it repairs, a sample of (searched, predicted) λ.
 
-    Images are uint8 on the CPU. With no `false_alarm`, the detector's published rule stands.
+    `eps` is the L∞ budget that it is for. Images are uint8 on the CPU. With no `false_alarm`, the
+    detector's published rule stands.
     """
-    eps = attack.budget.eps
-    about: dict[str, Any] = {"eps": eps, "false_alarm": false_alarm}
+    taught, held_out = set(map(mark_of, defence[0])), [*map(mark_of, calibration.images)]
+    # A repeated image must not both teach the detector and set its threshold.
+    calibration = calibration.rows([at for at, mark in enumerate(held_out) if mark not in taught])
+    about: dict[str, Any] = {
+        "eps": eps,
+        "false_alarm": false_alarm,
+        "fitted_on": sorted({*taught, *held_out}),
+    }
     purifier = recovery = sample = None
     if repair is not None:
         labels = label_lambdas(runtime, classifier, repair.purifier, eps, defence)
@@ -65,8 +78,10 @@ def fit_guard(
             )
             watched = labels.attacked[:_CURVE_IMAGES], labels.label[:_CURVE_IMAGES]
             recovery = fit_recovery(
-                runtime, classifier, purifier, repair.recovery, attack.budget, train, watched
+                runtime, classifier, purifier, repair.recovery, Budget("linf", eps), train, watched
             )
-    fit_detector(runtime, detector, classifier, attack, defence)
+    fit_detector(runtime, detector, classifier, eps, attack, defence)
     threshold = calibrate(runtime, detector, calibration, false_alarm)
-    return Guard(classifier, detector, threshold, purifier, recovery, defence[0].shape[1:], about), sample
+    return Guard(
+        classifier, detector, threshold, purifier, recovery, preprocessing.shape, about, preprocessing
+    ), sample

@@ -12,6 +12,7 @@ from advsieve.attacks.carlini import CarliniWagner
 from advsieve.attacks.deepfool import DeepFool
 from advsieve.attacks.pgd import Pgd
 from advsieve.attacks.square import Square
+from advsieve.classify import NO_LABEL
 from advsieve.data.variants import unfamiliar, varied
 from advsieve.loops.runtime import Runtime
 from advsieve.stages.attack import attack_set, classify_set
@@ -70,7 +71,10 @@ def attacked_lessons(
     """Each family's successful attacks on its share of the pool, against the classifier's own labels."""
     plan = curriculum(eps, pool.shape[1:])
     slots = [(family, attack) for family, attacks in plan.items() for attack in attacks]
-    share, labels = min(len(pool), -(-count // len(slots))), classify_set(runtime, classifier, pool)
+    labels = classify_set(runtime, classifier, pool)
+    # A crop of a picture can be blank, which some classifiers cannot label.
+    pool, labels = pool[labels != NO_LABEL], labels[labels != NO_LABEL]
+    share = min(len(pool), -(-count // len(slots)))
     for family in families:
         made = []
         for slot, (name, attack) in enumerate(slots):

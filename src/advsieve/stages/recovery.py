@@ -1,6 +1,5 @@
 """The recovery classifier: a copy of the classifier, fine-tuned on purified images."""
 
-import copy
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 from advsieve.attacks.budget import Budget
 from advsieve.attacks.pgd import Pgd
+from advsieve.classify import copy_of
 from advsieve.errors import InputError
 from advsieve.images import to_uint8
 from advsieve.loops.datamodule import Pairs
@@ -63,7 +63,9 @@ def fit_recovery(
     def purified(images: Tensor) -> Tensor:
         return map_shards(runtime, "Purifying", work, purifier, (images,), ("purified", None))["images"]
 
-    recovery = copy.deepcopy(classifier).requires_grad_()
+    recovery = copy_of(classifier)
+    for weights in recovery.parameters():
+        weights.requires_grad_(weights.is_floating_point())
     fit(
         runtime,
         ClassifierModule("recovery", recovery, plan.training, runtime.log),

@@ -11,14 +11,16 @@ from torch import Tensor, nn
 from advsieve.adaptive.plan import Adaptive, Effort
 from advsieve.attacks.base import Attack
 from advsieve.attacks.budget import Budget
+from advsieve.calibration import conformal_threshold
 from advsieve.classify import device_of, evaluating
+from advsieve.data.source import ImageSet
 from advsieve.detectors import Detector
 from advsieve.guard import Guard
 from advsieve.loops.datamodule import Pairs
 from advsieve.loops.runtime import Runtime
 from advsieve.metrics import Outcomes, rate
 from advsieve.report.leaderboard import Entry
-from advsieve.stages.detector import calibrate, fit_detector, make_detector
+from advsieve.stages.detector import clean_scores, fit_detector, make_detector
 from advsieve.stages.score import judge_adaptive, judge_guard
 
 _TIMED_PIXELS = 2**16
@@ -41,11 +43,12 @@ def enter(
     runtime: Runtime,
     plan: LeaderboardPlan,
     classifier: nn.Module,
+    eps: float,
     lesson: Attack,
     attacks: Mapping[str, Attack | Adaptive],
     false_alarm: float,
     defence: Pairs,
-    calibration: Tensor,
+    calibration: ImageSet,
     test: Pairs,
 ) -> dict[str, Entry]:
     def build(name: str) -> Detector:
@@ -55,15 +58,20 @@ def enter(
         return detector
 
     def fitted(detector: Detector, attack: Attack) -> Guard:
-        fit_detector(runtime, detector, classifier, attack, defence)
-        return Guard(classifier, detector, calibrate(runtime, detector, calibration, false_alarm))
+        fit_detector(runtime, detector, classifier, eps, attack, defence)
+        # One that can flag nothing at this rate is ranked so, not refused.
+        return Guard(
+            classifier,
+            detector,
+            conformal_threshold(clean_scores(runtime, detector, calibration), false_alarm),
+        )
 
     def judged(guard: Guard, against: Mapping[str, Attack | Adaptive]) -> dict[str, Outcomes]:
         return {key: each.outcomes for key, each in judge_guard(runtime, guard, against, [test]).items()}
 
     # All are built first, so that a mistake in the last one does not cost the others' time.
     detectors = {name: build(name) for name in plan.detectors}
-    audit, entries = Adaptive(Budget("linf", lesson.budget.eps), plan.effort), {}
+    audit, entries = Adaptive(Budget("linf", eps), plan.effort), {}
     for name, detector in detectors.items():
         runtime.say(f"Entering {name}.")
         guard = fitted(detector, lesson)

@@ -15,13 +15,15 @@ from numba import extending, njit, types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
+from advsieve.threads import compiled
+
 WIDTH = 16
 
 # An intrinsic's first parameter is Numba's typing context, which callers do not pass.
 intrinsic: Any = extending.intrinsic
 
 # Fused multiply-adds are allowed; reordering is not, so results do not depend on how work is split.
-kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
+kernel = compiled(error_model="numpy", fastmath={"contract"})
 inlined = njit(forceinline=True, error_model="numpy", fastmath={"contract"})
 
 

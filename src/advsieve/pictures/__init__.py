@@ -1,0 +1,1 @@
+"""From picture files to what a classifier sees, and back."""
