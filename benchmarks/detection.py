@@ -19,6 +19,8 @@ from omegaconf import OmegaConf
 from torch import Tensor
 
 from advsieve import bundle
+from advsieve.attacks.budget import Budget
+from advsieve.attacks.pgd import Pgd, log_odds_against, required_gradient
 from advsieve.calibration import conformal_threshold
 from advsieve.classify import predict
 from advsieve.cli.main import keep_freed_memory
@@ -186,6 +188,40 @@ class Bench:
         ]
         yield Table("resizing", "Attacks that were resized on the way", ["attack", *columns], rows)
 
+    def field(self) -> Iterator[Table]:
+        """Harmless noise, and two attacks unlike those that the detector learns from."""
+        _, images, labels = self.splits.test.load(self.settings.limit)
+        classifier, generator = self.guard.classifier, torch.Generator().manual_seed(0)
+        right = predict(classifier, images / 255) == labels
+        noisy = to_uint8((images + 2 * torch.randn(images.shape, generator=generator)) / 255)
+        rows = [
+            [name, "", cell(rate(self.guard.flag(each)))]
+            for name, each in {"clean": images, "noise of 2 grey levels": noisy}.items()
+        ]
+        pgd = attack_set(
+            self.runtime, "PGD", Pgd(Budget("linf", 8 / 255), 30), classifier, images, labels
+        ).images
+        patched, (top, left) = images / 255, (side // 2 - 2 for side in images.shape[2:])
+        for _ in range(30):
+            gradient = required_gradient(lambda x: log_odds_against(classifier(x), labels), patched)[1]
+            place = ..., slice(top, top + 5), slice(left, left + 5)
+            patched[place] = (patched[place] + 0.1 * gradient[place].sign()).clamp(0, 1)
+        attacked = {
+            "PGD 8/255": pgd,
+            "PGD 8/255, saved as JPEG 75": self.guard.preprocess(
+                [encode_image(each, "JPEG", quality=75) for each in pgd]
+            ),
+            "a central 5×5 patch": patched,
+        }
+        for name, each in attacked.items():
+            fooled = right & (predict(classifier, to_uint8(each) / 255) != labels)
+            rows.append(
+                [name, cell(rate(fooled[right])), cell(rate(self.guard.flag(to_uint8(each)[fooled])))]
+            )
+        yield Table(
+            "field", "Of attacked images, those made wrong count", ["images", "made wrong", "flagged"], rows
+        )
+
     def grids(self) -> Iterator[Table]:
         """On the defence split, since a default is chosen from it."""
         clean, _, attacked = self.attacks("defence")
@@ -236,7 +272,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument(
-        "measure", choices=["parts", "sources", "resizing", "grids", "sequential", "screening"]
+        "measure", choices=["parts", "sources", "resizing", "field", "grids", "sequential", "screening"]
     )
     parser.add_argument("settings", nargs="*")
     parser.add_argument("--guard", type=Path, required=True)

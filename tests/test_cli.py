@@ -137,7 +137,7 @@ def test_the_default_is_resnet50_on_the_photos(tmp_path):
         ("train +dataset.size=64", "come at one size"),
         ("train dataset.resize=crop", "such as 256, or stretch"),
         ("train eps=0.003", "less than one grey level"),
-        ("train experiment=nss_paper +suite@suite=adaptive", "does not run the audit"),
+        ("train experiment=nss_paper suite=adaptive", "does not run the audit"),
         ("train dataset=folder classifier.name=hf-hub:someone/net", "not one of timm's own"),
         ("evaluate experiment=shuffle_paper detector=nss", "its own networks"),
         ("evaluate limit=0", "greater than 0"),
