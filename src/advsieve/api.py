@@ -21,6 +21,7 @@ from advsieve.guard import Images, Verdict
 from advsieve.images import as_labels
 from advsieve.metrics import Estimate, rate
 from advsieve.nets.named import load_classifier
+from advsieve.nets.pretrained import Normalised
 from advsieve.pictures.choice import Size
 from advsieve.pictures.preprocessing import Resize
 
@@ -68,8 +69,8 @@ class Guard(guard.Guard):
             fitted = fit_own_guard(
                 network, preprocessing, given, eps, false_alarm, detector, repair, seed, progress
             )
-        if class_names := getattr(network, "class_names", None):
-            fitted.about["class_names"] = [*map(str, class_names)]
+        if isinstance(network, Normalised) and network.class_names:
+            fitted.about["class_names"] = list(network.class_names)
         return cls._of(fitted)
 
     @classmethod

@@ -72,6 +72,7 @@ class Guard(nn.Module):
             )
         self.classifier, self.detector, self.threshold = classifier, detector, threshold
         self.purifier, self.recovery = purifier, recovery
+        image_shape = image_shape or (preprocessing.shape if preprocessing else None)
         self.image_shape = None if image_shape is None else tuple(image_shape)
         self.about = about or {}
         self.preprocessing = preprocessing or _implied_preprocessing(classifier, self.image_shape)

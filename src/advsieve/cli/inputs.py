@@ -55,7 +55,8 @@ def open_data(
     A `guard` that exists already has the last two.
     """
     dataset, about = settings.dataset, {} if guard is None else guard.about
-    names = dataset.class_names or about.get("class_names") or getattr(classifier, "class_names", ())
+    own_names = classifier.class_names if isinstance(classifier, Normalised) else ()
+    names = dataset.class_names or about.get("class_names") or own_names
     if dataset.name not in ("folder", *PHOTO_SETS):
         fixed = f"the images of {dataset.name} come at one size, with their labels"
         refuse_unused(dict.fromkeys(["dataset.size", "dataset.channels", "dataset.labelled"], fixed))

@@ -45,8 +45,8 @@ def run(values: dict[str, Any], folder: Path) -> None:
     ):
         raise InputError(
             "Nothing would be hardened, as this classifier is taken as it is or trained plainly. Leave "
-            "classifier= and classifier.weights out, or for hardened weights use detector=margin "
-            "purifier=none without experiment=hardened."
+            "classifier= and classifier.weights out. For weights that are hardened already, use "
+            "classifier.hardening=null detector=margin purifier=none without experiment=hardened."
         )
     honoured = values
     if chosen("purifier") == "none":

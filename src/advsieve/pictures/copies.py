@@ -19,6 +19,7 @@ from advsieve.pictures.decode import alpha_of, colours_of, decoding, frames, is_
 _MARK = b"Software\0advsieve"
 # The signature and the IHDR chunk.
 _HEADER_BYTES = 33
+_LONGEST_FRAME = 65_535
 # For each EXIF orientation: whether to swap the axes, and then which to reverse.
 _TURNS = {2: (0, [1]), 3: (0, [0, 1]), 4: (0, [0]), 5: (1, []), 6: (1, [1]), 7: (1, [0, 1]), 8: (1, [0])}
 
@@ -92,7 +93,7 @@ def encode_copy(frames: Sequence[Frame], info: dict[Any, Any]) -> bytes:
         options: dict[str, Any] = {}
         if others:
             first, *others = (each.convert("RGBA") for each in (first, *others))
-            durations = [each.milliseconds for each in frames]
+            durations = [min(round(each.milliseconds), _LONGEST_FRAME) for each in frames]
             options = {
                 "save_all": True,
                 "append_images": others,

@@ -103,7 +103,7 @@ def read_image(path: Picture, name: str | None = None) -> Tensor:
 
     `name` is what errors call a picture that is not given by its path.
     """
-    return torch.stack([*planes_of(colours_of(main_frame(path, name)))])
+    return floats_of(colours_of(main_frame(path, name)))
 
 
 def is_deep(frame: Image.Image) -> bool:
@@ -122,15 +122,14 @@ def colours_of(frame: Image.Image) -> Image.Image:
     return frame.convert("L" if shape_of(frame)[0] == 1 else "RGB")
 
 
-def planes_of(colours: Image.Image) -> Iterator[Tensor]:
-    """H×W floats in [0, 1], a channel at a time, since a large picture's floats are four times its bytes."""
-    for band in colours.split() if colours.mode == "RGB" else [colours]:
-        values = torch.from_numpy(np.array(band, dtype=np.float32))
-        yield values.clamp_(0, 1) if band.mode == "F" else values.div_(255)
+def floats_of(colours: Image.Image) -> Tensor:
+    """C×H×W in [0, 1]."""
+    values = torch.from_numpy(np.atleast_3d(np.array(colours))).permute(2, 0, 1).contiguous()
+    return values.clamp_(0, 1) if colours.mode == "F" else values / 255
 
 
 def in_eight_bits(colours: Image.Image) -> Image.Image:
-    return to_pillow(next(planes_of(colours))[None]) if colours.mode == "F" else colours
+    return to_pillow(floats_of(colours)) if colours.mode == "F" else colours
 
 
 def alpha_of(frame: Image.Image) -> Image.Image | None:

@@ -19,14 +19,15 @@ from advsieve.pictures.decode import (
     Picture,
     colours_of,
     decoding,
+    floats_of,
     in_eight_bits,
     main_frame,
     name_of,
-    planes_of,
 )
 
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
 _TWELVE_BITS = 4095
+_STRIP_PIXELS = 2**20
 
 Resize = int | Literal["stretch"] | tuple[int, int] | None
 
@@ -125,7 +126,7 @@ class Preprocessing:
     def _resized(self, colours: Image.Image, size: tuple[int, int]) -> Tensor:
         channels = self.shape[0]
         if self.arithmetic == "float":
-            image = torch.cat([_float_resized(each, size, self.interpolation) for each in planes_of(colours)])
+            image = _float_resized(colours, size, self.interpolation)
             return to_uint8(to_grey(image) if channels == 1 else image).expand(channels, -1, -1)
         colours = in_eight_bits(colours)
         if channels == 1 and colours.mode != "L":
@@ -146,10 +147,19 @@ class Preprocessing:
         return images[..., top : top + height, left : left + width]
 
 
-def _float_resized(plane: Tensor, size: tuple[int, int], mode: str) -> Tensor:
-    if plane.shape == size:
-        return plane[None]
-    return F.interpolate(plane[None, None], size, mode=mode, antialias=True)[0]
+def _float_resized(colours: Image.Image, size: tuple[int, int], mode: str) -> Tensor:
+    """Across in strips, and then down, since a large picture's floats are four times its bytes."""
+
+    def resized(image: Tensor, height: int) -> Tensor:
+        same = image.shape[1:] == (height, size[1])
+        return image if same else F.interpolate(image[None], (height, size[1]), mode=mode, antialias=True)[0]
+
+    rows = max(1, _STRIP_PIXELS // colours.width)
+    boxes = (
+        (0, top, colours.width, min(top + rows, colours.height)) for top in range(0, colours.height, rows)
+    )
+    strips = (floats_of(colours.crop(box)) for box in boxes)
+    return resized(torch.cat([resized(each, each.shape[1]) for each in strips], dim=1), size[0])
 
 
 def _are_sides(values: tuple[int, ...]) -> bool:

@@ -60,7 +60,8 @@ def _on_grounds(frame: Image.Image) -> Iterator[Image.Image]:
     if (alpha := alpha_of(frame)) is None:
         return
     colours = in_eight_bits(colours_of(frame))
+    page = Image.new(colours.mode, colours.size)
     for ground in _GROUNDS:
-        page = Image.new(colours.mode, colours.size, ground)
+        page.paste(ground, (0, 0, *page.size))
         page.paste(colours, mask=alpha)
         yield page
