@@ -12,13 +12,14 @@ from advsieve import audit
 from advsieve.attacks.base import run_attack
 from advsieve.attacks.budget import Budget
 from advsieve.attacks.pgd import Pgd
-from advsieve.classify import predict
 from advsieve.data.splits import open_splits
-from advsieve.loops.hardening import Hardening
 from advsieve.loops.runtime import Runtime
-from advsieve.loops.training import Recipe
-from advsieve.stages.classifier import build_classifier, train_classifier
-from advsieve.store import Store
+from advsieve.loops.store import Store
+from advsieve.nets.adapter import predict
+from advsieve.nets.convnet import ConvNet
+from advsieve.training import fit
+from advsieve.training.modules import ClassifierModule
+from advsieve.training.recipe import Hardening, Recipe
 from benchmarks.measure import Row, race, timed
 
 
@@ -28,11 +29,14 @@ def against_art() -> Iterator[Row]:
 
     splits, network = (
         open_splits("mnist5k", None, 100, 0),
-        build_classifier((1, 28, 28), 10, (16, 32, 64), None, 0),
+        fit.seeded(lambda: ConvNet(1, 10, (16, 32, 64)), 0),
     )
     train, validation = splits.train.load()[1:], splits.defence.load()[1:]
-    train_classifier(
-        Runtime("cpu", progress=False), network, Recipe(4, 64, 0.15, one_cycle=True), train, validation
+    fit.train(
+        Runtime("cpu", progress=False),
+        ClassifierModule(network, Recipe(4, 64, 0.15, one_cycle=True)),
+        train,
+        validation,
     )
     _, images, labels = splits.test.load(500)
     images = images / 255
@@ -80,12 +84,15 @@ def against_autoattack(folder: Path, count: int) -> Iterator[Row]:
 
     splits, network = (
         open_splits("mnist5k", None, 100, 0),
-        build_classifier((1, 28, 28), 10, (16, 32, 64), None, 0),
+        fit.seeded(lambda: ConvNet(1, 10, (16, 32, 64)), 0),
     )
     runtime = Runtime("cpu", precision="32-true", progress=False, store=Store(folder))
     recipe, eps = Recipe(8, 64, 0.1, one_cycle=True), 51 / 255
-    train_classifier(
-        runtime, network, recipe, splits.train.load()[1:], splits.defence.load()[1:], Hardening(7), eps
+    fit.train(
+        runtime,
+        ClassifierModule(network, recipe, hardening=Hardening(7), eps=eps),
+        splits.train.load()[1:],
+        splits.defence.load()[1:],
     )
     _, images, labels = splits.test.load(count)
     images = images / 255

@@ -18,41 +18,41 @@ import torch.nn.functional as F
 from omegaconf import OmegaConf
 from torch import Tensor
 
-from advsieve import bundle
+from advsieve import Guard
 from advsieve.attacks.budget import Budget
 from advsieve.attacks.pgd import Pgd, log_odds_against, required_gradient
-from advsieve.calibration import conformal_threshold
-from advsieve.classify import predict
+from advsieve.cli import build
 from advsieve.cli.main import keep_freed_memory
-from advsieve.cli.settings import EvaluateSettings
+from advsieve.cli.settings import parse
 from advsieve.data.splits import open_splits
 from advsieve.data.tree import FileTree
+from advsieve.detectors.curriculum import attacked_lessons, clean_lessons, lesson_count, with_unfamiliar
 from advsieve.detectors.fused import FAMILIES, PARTS, STATISTICS, VIEWS, FusedDetector
 from advsieve.detectors.shuffle import ShuffleDetect
+from advsieve.experiments.shuffle_paper.tables import sequential_cells
 from advsieve.files import cache_folder
+from advsieve.guard.calibration import conformal_threshold
 from advsieve.images import encode_image, to_uint8
 from advsieve.loops.runtime import Runtime
+from advsieve.loops.sets import FitData, attack_set
+from advsieve.loops.store import Store
 from advsieve.metrics import auroc, rate
+from advsieve.nets.adapter import predict
 from advsieve.ops.colour import to_grey
 from advsieve.pictures.decode import read_image
-from advsieve.report.shuffle_paper import sequential_cells
-from advsieve.report.tables import Table, cell
-from advsieve.stages.attack import attack_set
-from advsieve.stages.detector import measure_set
-from advsieve.stages.lessons import attacked_lessons, clean_lessons, lesson_count, with_unfamiliar
-from advsieve.store import Store
+from advsieve.report.tables import Table, Value, cell
 from benchmarks.measure import timed
 from benchmarks.results import write_tables
 
 
 class Bench:
     def __init__(self, options: argparse.Namespace) -> None:
-        self.guard, self.options = bundle.load(options.guard), options
+        self.guard, self.options = Guard.load(options.guard), options
         with hydra.initialize_config_module("advsieve.conf", version_base="1.3"):
             config = hydra.compose(
                 "evaluate", [f"dataset={self.guard.about['dataset']}", "output_dir=.", *options.settings]
             )
-        self.settings = EvaluateSettings.parse(OmegaConf.to_container(config, resolve=True))
+        self.settings = parse("evaluate", OmegaConf.to_container(config, resolve=True))
         sizes = self.guard.about["splits"]
         self.splits = open_splits(
             self.settings.dataset.name,
@@ -68,25 +68,24 @@ class Bench:
         _, images, labels = getattr(self.splits, split).load(self.settings.limit)
         sets = {
             name: attack_set(self.runtime, name, attack, self.guard.classifier, images, labels)
-            for name, attack in self.settings.attacks(self.settings.suite).items()
+            for name, attack in build.attacks(self.settings).items()
         }
         return images, labels, {name: (each.images, each.succeeded) for name, each in sets.items()}
 
     def parts(self) -> Iterator[Table]:
         classifier, runtime, whole = self.guard.classifier, self.runtime, FusedDetector(self.guard.classifier)
-        defence = self.splits.defence.load().images
-        pool = clean_lessons(runtime, defence, count := lesson_count(defence))
-        made = dict(attacked_lessons(runtime, classifier, FAMILIES, self.guard.about["eps"], pool, count))
-        lessons = measure_set(runtime, whole, torch.cat(list(made.values()))).split(
-            [len(each) for each in made.values()]
-        )
+        data = FitData(runtime, classifier, self.splits.defence.load()[1:], self.guard.provenance.eps)
+        measured = partial(data.measured, whole, whole.measure)
+        pool = clean_lessons(data.defence[0], count := lesson_count(data.defence[0]), runtime.seed)
+        made = dict(attacked_lessons(data, FAMILIES, pool, count))
+        lessons = measured(torch.cat(list(made.values()))).split([len(each) for each in made.values()])
         test, _, attacked = self.attacks()
         clean, calibration, test = (
-            measure_set(runtime, whole, each)
-            for each in (with_unfamiliar(runtime, pool), self.splits.calibration.load().images, test)
+            measured(each)
+            for each in (with_unfamiliar(pool, runtime.seed), self.splits.calibration.load().images, test)
         )
         attacked = {
-            name: measure_set(runtime, whole, images[succeeded])
+            name: measured(images[succeeded])
             for name, (images, succeeded) in attacked.items()
             if succeeded.any()
         }
@@ -118,7 +117,7 @@ class Bench:
         rows = []
         for name, parts in choices.items():
             shares = [float(each.float().mean()) for each in flags(parts).values()]
-            rows.append([name, *(f"{share:.1%}" for share in shares), f"{mean(shares[1:]):.1%}"])
+            rows.append([name, *(Value(share) for share in shares), Value(mean(shares[1:]))])
         sizes = [f"{name}, n={len(each)}" for name, each in ({"clean": test} | attacked).items()]
         yield Table(
             "ablation", "Images flagged, by the detector's parts", ["parts", *sizes, "mean detection"], rows
@@ -126,7 +125,7 @@ class Bench:
 
         unseen = {name: flags(PARTS, self._family(name))[name] for name in attacked}
         rows = [[name, self._family(name), cell(rate(each))] for name, each in unseen.items()]
-        rows.append(["mean", "", f"{mean(float(each.float().mean()) for each in unseen.values()):.1%}"])
+        rows.append(["mean", "", Value(mean(float(each.float().mean()) for each in unseen.values()))])
         yield Table(
             "unseen",
             "Detection when the attack's family is left out of the fit",
@@ -238,8 +237,8 @@ class Bench:
                     [
                         f"{grid}×{grid}" + ", turned" * turn,
                         flagged,
-                        *(f"{each.value:.2f}" for each in areas),
-                        f"{mean(each.value for each in areas):.3f}",
+                        *(Value(each.value, ".2f") for each in areas),
+                        Value(mean(each.value for each in areas), ".3f"),
                     ]
                 )
         yield Table(
@@ -261,8 +260,8 @@ class Bench:
         quick, exact = (ShuffleDetect(network, seed=0, screened=each) for each in (True, False))
         for name, images in ({"clean": clean} | {name: each[0] for name, each in attacked.items()}).items():
             (own, votes), (theirs, wanted) = (timed(partial(each.votes, images)) for each in (quick, exact))
-            times = (f"{1e3 * seconds / len(images):,.0f}" for seconds in (own, theirs))
-            rows.append([name, f"{votes.numel():,}", str(int((votes != wanted).sum())), *times])
+            times = (Value(1e3 * seconds / len(images), ",.0f") for seconds in (own, theirs))
+            rows.append([name, Value(votes.numel(), ","), int((votes != wanted).sum()), *times])
         columns = ["images", "votes", "that differ", "ms an image", "in float32 alone"]
         yield Table("screening", "100 shuffles, with clear votes taken in bfloat16", columns, rows)
 

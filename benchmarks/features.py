@@ -8,7 +8,7 @@ from piq.functional import rgb2yiq
 from torch import Tensor
 
 from advsieve import nss_features
-from advsieve.classify import in_batches
+from advsieve.ops.devices import in_batches
 from benchmarks.measure import Row, picture_sets, race, timed, with_noise
 
 

@@ -14,12 +14,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from advsieve import ShuffleDetect, bundle
+from advsieve import Guard, ShuffleDetect
 from advsieve.attacks.base import run_attack
 from advsieve.attacks.budget import Budget
 from advsieve.attacks.pgd import Pgd
-from advsieve.classify import predict
+from advsieve.guard.manifest import read_manifest
 from advsieve.images import encode_image
+from advsieve.nets.adapter import predict
 from advsieve.ops.shuffle import draw_permutations, shuffle_patches
 from benchmarks.measure import Row, photo_crops, race, timed
 
@@ -67,7 +68,7 @@ def _write(folder: Path, images: Tensor, count: int) -> Path:
 
 def interfaces(guard: Path) -> Iterator[Row]:
     """For a guard whose classifier `train.py` trained."""
-    loaded, python = bundle.load(guard), [sys.executable, "-c"]
+    loaded, python = Guard.load(guard), [sys.executable, "-c"]
     crops = loaded.preprocess(list(photo_crops(64, 224)))
     with TemporaryDirectory() as scratch:
         folders = {
@@ -101,7 +102,7 @@ def interfaces(guard: Path) -> Iterator[Row]:
             )
         train = [*_COMMAND, "train", *quiet, "classifier.name=advsieve.nets.convnet:ConvNet"]
         train += [f"+classifier.{key}={value}" for key, value in loaded.classifier.config.items()]
-        train += [f"classifier.weights={guard / bundle.read_manifest(guard)['weights']}"]
+        train += [f"classifier.weights={guard / read_manifest(guard)['weights']}"]
         for count in (100, 600):
             jobs[f"fit on {count} files"] = (
                 [*python, _FIT, folders[count], guard],
@@ -116,7 +117,7 @@ def interfaces(guard: Path) -> Iterator[Row]:
 
 def scale(guard: Path) -> Iterator[Row]:
     """evaluate.py with one cheap attack, on the usual number of pictures and on ten times that."""
-    crops = bundle.load(guard).preprocess(list(photo_crops(64, 224)))
+    crops = Guard.load(guard).preprocess(list(photo_crops(64, 224)))
     for count in (10_000, 100_000):
         with TemporaryDirectory() as scratch:
             settings = [
@@ -137,7 +138,7 @@ def against_art_loop(guard: Path, device: str) -> Iterator[Row]:
     from art.attacks.evasion import ProjectedGradientDescent
     from art.estimators.classification import PyTorchClassifier
 
-    loaded = bundle.load(guard)
+    loaded = Guard.load(guard)
     network, shape = loaded.classifier.to(device), loaded.image_shape
     count = 128 if shape[1] <= 64 or device != "cpu" else 4
     images = loaded.preprocess(list(photo_crops(count, 224))).to(device)

@@ -10,9 +10,10 @@ import re
 import shlex
 import sys
 from pathlib import Path
+from typing import Any
 
 from advsieve.files import write_atomically
-from advsieve.report.tables import Table, print_tables
+from advsieve.report.tables import Cell, Table, Value, print_tables, text_of
 
 ROOT = Path(__file__).parents[1]
 _BLOCK = re.compile(r"(<!-- results (\S+): ([^>]*) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -29,7 +30,7 @@ _PLACES = {
 def write_tables(module: str, tables: list[Table], path: Path) -> None:
     print_tables(tables)
     command = shlex.join(["python", "-m", f"benchmarks.{module}", *sys.argv[1:]])
-    result = {"command": command, "notes": [], "tables": [each._asdict() for each in tables]}
+    result = {"command": command, "notes": [], "tables": [each.plain() for each in tables]}
     write_atomically(path, json.dumps(result))
 
 
@@ -37,14 +38,28 @@ def keep(name: str, path: Path) -> None:
     result = json.loads(path.read_text(encoding="utf-8"))
     for pattern, placeholder in _PLACES.items():
         result["command"] = re.sub(pattern, placeholder, result["command"])
-    tables = ",\n".join(json.dumps(each, ensure_ascii=False) for each in result.pop("tables"))
+    tables = ",\n".join(json.dumps(_numbers_only(each), ensure_ascii=False) for each in result.pop("tables"))
     head = json.dumps(result, ensure_ascii=False).removesuffix("}")
     (ROOT / "results" / f"{name}.json").write_text(f'{head}, "tables": [\n{tables}\n]}}\n', encoding="utf-8")
 
 
-def markdown(columns: list[str], rows: list[list[str]]) -> str:
-    def text(cell: str) -> str:
-        value, _, detail = cell.partition("\n")
+def _numbers_only(table: dict[str, Any]) -> dict[str, Any]:
+    return {key: each for key, each in table.items() if key != "rows"}
+
+
+def _cell(stored: Any) -> Cell:
+    return (
+        Value(**stored)
+        if isinstance(stored, dict)
+        else [*map(_cell, stored)]
+        if isinstance(stored, list)
+        else stored
+    )
+
+
+def markdown(columns: list[str], rows: list[list[Any]]) -> str:
+    def text(stored: Any) -> str:
+        value, _, detail = text_of(_cell(stored)).partition("\n")
         return f"{value} ({detail})" if detail else value
 
     return "\n".join(
@@ -57,7 +72,7 @@ def filled(page: str) -> str:
         result = json.loads((ROOT / "results" / f"{match[2]}.json").read_text(encoding="utf-8"))
         tables = {each["key"]: each for each in result["tables"]}
         shown = (
-            f"*{each['title']}*\n\n{markdown(each['columns'], each['rows'])}"
+            f"*{each['title']}*\n\n{markdown(each['columns'], each['values'])}"
             for each in map(tables.__getitem__, match[3].split())
         )
         return match[1] + "\n\n".join([f"`{result['command']}`", *shown]) + "\n" + match[4]
@@ -69,5 +84,5 @@ if __name__ == "__main__":
     if len(sys.argv) == 3:
         keep(sys.argv[1], Path(sys.argv[2]))
     else:
-        for page in (ROOT / "docs").glob("*.md"):
+        for page in (ROOT / "docs").rglob("*.md"):
             page.write_text(filled(page.read_text(encoding="utf-8")), encoding="utf-8")

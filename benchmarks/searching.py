@@ -11,8 +11,8 @@ from advsieve.attacks.base import run_attack
 from advsieve.attacks.budget import Budget
 from advsieve.attacks.pgd import Pgd
 from advsieve.bm3d.search import candidate_grid, search
-from advsieve.classify import predict
 from advsieve.data.splits import open_splits
+from advsieve.nets.adapter import predict
 from advsieve.nets.convnet import ConvNet
 from advsieve.ops.ssim import ssim
 from benchmarks.measure import Row, clock, photo_crops, timed

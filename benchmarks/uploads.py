@@ -24,12 +24,12 @@ from advsieve import Guard, load_classifier, read_image
 from advsieve.attacks.base import run_attack
 from advsieve.attacks.budget import Budget
 from advsieve.attacks.pgd import Pgd
-from advsieve.classify import predict
 from advsieve.cli.main import keep_freed_memory
 from advsieve.data.imagenet import imagenet_classes
 from advsieve.detectors.margin import MarginDetector
 from advsieve.images import encode_image
 from advsieve.metrics import rate
+from advsieve.nets.adapter import predict
 from advsieve.report.tables import Table, cell
 from benchmarks.results import write_tables
 
@@ -84,9 +84,9 @@ def labels(options: argparse.Namespace, scratch: Path) -> Iterator[Table]:
         levels = ((theirs * ours.deviation + ours.mean - seen) * 255).round().flatten(1)
         wanted = torch.cat([network(batch).argmax(1) for batch in theirs.split(10)])
         same = wanted == torch.tensor([row["label"] for row in found])
-        counts = (f"{int(each.sum())} of {len(found)}" for each in (~levels.any(1), same))
-        rows.append([name, str(guard.preprocessing), *counts])
-    columns = ["model", "pictures are", "the same pixels", "the same label"]
+        counts = (int(each.sum()) for each in (~levels.any(1), same))
+        rows.append([name, str(guard.preprocessing), len(found), *counts])
+    columns = ["model", "pictures are", "photos", "the same pixels", "the same label"]
     yield Table("labels", "`scan` beside the library's own pipeline", columns, rows)
 
 
@@ -122,7 +122,7 @@ def attacked(options: argparse.Namespace, scratch: Path) -> Iterator[Table]:
                 f"PGD {levels}/255" if levels else "clean",
                 cell(rate(fooled[right])),
                 cell(rate(flagged[right & fooled] if levels else flagged)),
-                f"{int((flagged == guard(crops).flagged).sum())} of {len(found)}",
+                cell(rate(flagged == guard(crops).flagged)),
             ]
         )
     columns = ["photos", "made wrong", "flagged by scan", "the same flag as on timm's own crop"]

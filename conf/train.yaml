@@ -14,5 +14,6 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
+job: advsieve.cli.train:run
 output_dir: outputs/train/${dataset.name}/${now:%Y-%m-%d_%H-%M-%S_%f}
 overwrite: false  # true lets other settings into an output_dir that holds a guard

@@ -4,8 +4,12 @@ import csv
 import json
 from pathlib import Path
 
+from pytorch_lightning.callbacks import LambdaCallback
+
 from advsieve.cli.main import launch, main
 from advsieve.images import encode_image
+from advsieve.nets.convnet import ConvNet
+from advsieve.training.fit import seeded
 
 ROOT = Path(__file__).parents[1]
 QUIET = ["logger=csv", "trainer.progress=false", "trainer.accelerator=cpu"]
@@ -52,15 +56,25 @@ def read(folder):
 
 
 def tables(folder):
-    """Each table's first lines of cells, by key, row and column."""
+    """Each table's numbers, by key, row and column."""
     return {
         each["key"]: {
-            row[0]: dict(zip(each["columns"], (cell.partition("\n")[0] for cell in row), strict=True))
-            for row in each["rows"]
+            row[0]: {
+                column: one["value"] if isinstance(one, dict) else one
+                for column, one in zip(each["columns"], row, strict=True)
+            }
+            for row in each["values"]
         }
         for each in json.loads((folder / "tables.json").read_text())["tables"]
     }
 
 
-def percent(cell):
-    return float(cell.removesuffix("%"))
+def convnet(widths, contrast=0.0):
+    return seeded(lambda: ConvNet(1, 10, widths, contrast), 0).eval()
+
+
+def on_epoch_end(action):
+    """Trainer options with a callback that is given each epoch's number."""
+    return lambda: {
+        "callbacks": [LambdaCallback(on_train_epoch_end=lambda trainer, _: action(trainer.current_epoch + 1))]
+    }

@@ -1,3 +1,4 @@
+import copy
 import os
 from pathlib import Path
 
@@ -10,11 +11,11 @@ from skimage import data
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-from commands import QUIET, SMALL
+from commands import QUIET, SMALL, convnet
 
 from advsieve.cli.main import launch
 from advsieve.data.splits import open_splits
-from advsieve.stages.classifier import build_classifier
+from advsieve.nets.checkpoints import load_weights
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -76,7 +77,8 @@ def digits(digit_splits):
 @pytest.fixture(scope="session")
 def digit_net():
     """Four epochs on mnist5k. It is kept, as each version of torch would train a slightly different one."""
-    return build_classifier((1, 28, 28), 10, (8, 16, 32), ROOT / "tests/digit_net.safetensors", 0)
+    load_weights(network := convnet((8, 16, 32)), ROOT / "tests/digit_net.safetensors")
+    return network
 
 
 @pytest.fixture(scope="session")
@@ -122,5 +124,6 @@ def project(trained, monkeypatch):
 def saved_guard(fused_guard, tmp_path, monkeypatch):
     """An empty working directory but for `guard`."""
     monkeypatch.chdir(tmp_path)
-    about = {"class_names": [f"={digit}" for digit in range(10)], "file_gain": 2}
-    type(fused_guard)(**fused_guard.parts() | {"about": about}).save("guard")
+    guard = copy.deepcopy(fused_guard)
+    guard.provenance.class_names, guard.purifier.file_gain = [f"={digit}" for digit in range(10)], 2
+    guard.save("guard")

@@ -15,7 +15,7 @@ from advsieve.attacks.deepfool import DeepFool
 from advsieve.attacks.evolution import Evolution
 from advsieve.attacks.pgd import Pgd
 from advsieve.attacks.square import Square
-from advsieve.cli.attack_settings import METHODS
+from advsieve.cli.build import METHODS
 from advsieve.images import to_uint8
 
 

@@ -15,10 +15,10 @@ from advsieve.adaptive.plan import Effort
 from advsieve.adaptive.study import Point, Study
 from advsieve.adaptive.traits import unguarded
 from advsieve.attacks.budget import Budget
-from advsieve.calibration import conformal_threshold
+from advsieve.guard.calibration import conformal_threshold
 from advsieve.images import to_uint8
+from advsieve.loops.store import fingerprint
 from advsieve.metrics import Estimate
-from advsieve.store import fingerprint
 
 EPS = 76 / 255
 SHORT = {"steps": 30, "rivals": 3, "queries": 200, "study": 0, "progress": False}

@@ -1,4 +1,7 @@
+import inspect
 import re
+import subprocess
+import sys
 
 import hydra
 import numpy as np
@@ -8,15 +11,15 @@ from commands import QUIET, ROOT, SMALL, evaluate, read
 from omegaconf import OmegaConf
 from torch import nn
 
-from advsieve import Guard
+from advsieve import Detector, Guard, Purifier
 from advsieve.adaptive.plan import Adaptive
 from advsieve.attacks.pgd import Pgd
-from advsieve.cli.detector_settings import DetectorSettings
+from advsieve.cli import build
 from advsieve.cli.main import launch
-from advsieve.cli.settings import EvaluateSettings, GivenTrainSettings, TrainSettings
-from advsieve.loops.training import Learner
+from advsieve.cli.settings import parse
+from advsieve.loops.store import fingerprint
 from advsieve.nets.checkpoints import load_weights
-from advsieve.store import fingerprint
+from advsieve.training.modules import Learner
 
 
 def test_evaluating_the_latest_guard(project, tmp_path, capsys):
@@ -46,8 +49,12 @@ def test_a_rerun_reuses_the_stages_and_a_changed_setting_does_not(project, tmp_p
         raise RuntimeError("computed again")
 
     monkeypatch.setattr(Learner, "training_step", refuse)
-    for step in ("attack.run_attack", "labels.search", "recovery.to_uint8"):
-        monkeypatch.setattr(f"advsieve.stages.{step}", refuse)
+    for step in (
+        "loops.sets.run_attack",
+        "purifiers.adaptive_bm3d.labels.search",
+        "pipeline.recovery.to_uint8",
+    ):
+        monkeypatch.setattr(f"advsieve.{step}", refuse)
     monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
     launch("train", [*QUIET, *SMALL, f"output_dir={tmp_path}"])
     assert fingerprint(Guard.load(tmp_path / "guard")) == fingerprint(Guard.load(project / "trained/guard"))
@@ -134,12 +141,16 @@ def test_the_default_is_resnet50_on_the_photos(tmp_path):
         ("train attack=pgd_l2 detector=margin", "attack=pgd_l2 would have no effect"),
         ("train eps_l2=3", "eps_l2=3 would have no effect"),
         ("train purifier=none recovery.images=5", "this guard has no purifier"),
-        ("train +dataset.size=64", "come at one size"),
+        ("evaluate +suite.attacks.adaptive.effort.stepz=3", "no setting 'effort.stepz'"),
+        ("evaluate experiment=leaderboard +leaderboard.audit=3", "no setting 'leaderboard.audit'"),
         ("train dataset.resize=crop", "such as 256, or stretch"),
         ("train eps=0.003", "less than one grey level"),
         ("train experiment=nss_paper suite=adaptive", "does not run the audit"),
         ("train dataset=folder classifier.name=hf-hub:someone/net", "not one of timm's own"),
         ("evaluate experiment=shuffle_paper detector=nss", "its own networks"),
+        ("train +trainer.max_epoch=3", "Did you mean max_epochs?"),
+        ("train +trainer.strategy=ddp_spawn", "cannot hand its results back"),
+        ("train +callbacks.a._target_=nowhere.Callback", "Cannot import nowhere.Callback"),
         ("evaluate limit=0", "greater than 0"),
         ("evaluate detector.shuffles=3", "detector=shuffle"),
     ],
@@ -162,21 +173,12 @@ def test_every_config_gives_valid_settings(path):
     given = ["dataset=folder"] if group == "classifier" and name in ("folder", "imagenet") else []
     with hydra.initialize_config_module("advsieve.conf", version_base="1.3"):
         config = hydra.compose("evaluate" if evaluating else "train", [*given, f"{group}={name}"])
-    kind = (
-        EvaluateSettings
-        if evaluating
-        else TrainSettings
-        if "widths" in config.classifier
-        else GivenTrainSettings
-    )
-    settings = kind.parse(OmegaConf.to_container(config, resolve=True))
-    assert settings.eps == (76 / 255 if "mnist" in settings.dataset.name else 8 / 255)
+    settings = parse("evaluate" if evaluating else "train", OmegaConf.to_container(config, resolve=True))
+    assert settings.linf == (76 / 255 if "mnist" in settings.dataset.name else 8 / 255)
+    for wanted, base in ((settings.detector, Detector), (settings.purifier, Purifier)):
+        assert wanted is None or isinstance(build.part(wanted, base, nn.Identity()), base)
     attacks = (
-        {name: settings.build(settings.attack)}
-        if group == "attack"
-        else settings.attacks(settings.suite)
-        if hasattr(settings, "suite")
-        else {}
+        {name: build.attack(settings, settings.attack)} if group == "attack" else build.attacks(settings)
     )
     for key, attack in attacks.items():
         assert isinstance(attack, Adaptive) == key.startswith("adaptive")
@@ -230,30 +232,59 @@ def test_broken_yaml_of_your_own_is_named(tmp_path, capsys):
 
 
 def test_detector_options_are_read_as_typed():
-    typed = DetectorSettings(
-        name="shuffle", turn="off", screened="No", shuffles="10", ratio="3/5", fixed="paper"
-    )
-    assert typed.options == {"turn": False, "screened": False, "shuffles": 10, "ratio": 0.6, "fixed": "paper"}
+    typed = {
+        "name": "shuffle",
+        "turn": "off",
+        "screened": "No",
+        "shuffles": "10",
+        "ratio": "3/5",
+        "fixed": "paper",
+    }
+    assert build.part_factory(typed, Detector).keywords == {
+        "turn": False,
+        "screened": False,
+        "shuffles": 10,
+        "ratio": 0.6,
+        "fixed": "paper",
+    }
 
 
-def test_a_detector_of_your_own_takes_one_file_and_one_yaml(project, tmp_path):
-    source, config = re.findall(
-        r"```(?:python|yaml)\n(.*?)```", (ROOT / "docs/detectors.md").read_text(), re.DOTALL
+def test_the_default_settings_are_those_of_python():
+    with hydra.initialize_config_module("advsieve.conf", version_base="1.3"):
+        config = hydra.compose("train", ["dataset=folder"])
+    settings = parse("train", OmegaConf.to_container(config, resolve=True))
+    assert (
+        build.chosen_attack(settings) is None
+        and settings.linf == inspect.signature(Guard.fit).parameters["eps"].default
     )
-    (project / "roughness.py").write_text(source)
-    (project / "conf/detector").mkdir(parents=True)
-    (project / "conf/detector/roughness.yaml").write_text(config)
-    metrics, _ = evaluate(
-        tmp_path, "dataset=mnist5k", "limit=30", "detector=roughness", "--config-dir", "conf"
+    for made in (
+        build.part_factory(settings.detector, Detector),
+        build.part_factory(settings.purifier, Purifier),
+    ):
+        defaults = {
+            name: inspect.signature(made.func.__init__).parameters[name].default for name in made.keywords
+        }
+        assert fingerprint(made.keywords) == fingerprint(defaults)
+
+
+@pytest.mark.parametrize(
+    "mistake", ["datset=mnist", "eps=8", "+trainer.max_epoch=3", "+classifier.training.lr=3"]
+)
+def test_mistyped_settings_are_refused_before_torch_is_loaded(mistake, tmp_path):
+    code = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); "
+    code += "from advsieve.cli.main import main; main()"
+    done = subprocess.run(
+        [sys.executable, "-c", code, "train", mistake], capture_output=True, text=True, cwd=tmp_path
     )
-    assert metrics["setup"]["detector"] == "Roughness" and metrics["attacks"]["pgd"]["detection_rate"] > 0.9
+    assert done.returncode == 2 and done.stderr.count("\n") == 1
+    assert "hydra" in done.stdout.split() and "torch" not in done.stdout.split()
 
 
 def test_chunks_change_nothing(project, tmp_path, monkeypatch):
     monkeypatch.setattr("advsieve.loops.shards._SHARD_PIXELS", {"cpu": 28 * 28 * 10})
     arguments = "dataset=mnist5k", "limit=25", "detector=margin"
     whole = evaluate(tmp_path, *arguments)
-    monkeypatch.setattr("advsieve.stages.score._SHARDS_AT_ONCE", 2)
+    monkeypatch.setattr("advsieve.pipeline.judge._SHARDS_AT_ONCE", 2)
     metrics, rows = evaluate(tmp_path, *arguments)
     # The adaptive attack comes last. It probes the guard afresh in each chunk, so its images may differ.
     assert len(rows) == 125 and rows[:100] == whole[1][:100]

@@ -16,9 +16,9 @@ from pyarrow import parquet
 
 from advsieve import InputError, read_image
 from advsieve.data import locate
-from advsieve.data.augment import augment
 from advsieve.data.locate import open_public_set
 from advsieve.data.splits import Splits, open_splits
+from advsieve.training.augment import augment
 
 
 def pictures(count, *shape):

@@ -15,12 +15,12 @@ from advsieve.attacks.pgd import Pgd
 from advsieve.data.variants import varied
 from advsieve.detectors import DETECTORS, FusedDetector
 from advsieve.images import to_uint8
+from advsieve.loops.store import fingerprint
 from advsieve.metrics import auroc
 from advsieve.nets.encodings import MatrixEstimation, Thermometer
 from advsieve.nets.experts import Experts
 from advsieve.ops.residuals import residuals, surprise
 from advsieve.ops.squeezers import fewer_bits, median_2x2, non_local_means
-from advsieve.store import fingerprint
 
 OPTIONS = {"shuffle": {"shuffles": 10, "seed": 0}, "magnet": {"steps": 150}}
 

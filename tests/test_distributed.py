@@ -1,27 +1,31 @@
 import errno
 import json
 import os
+import re
+import shlex
 import signal
 import socket
 import subprocess
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
-from commands import QUIET, ROOT, SHORT, SMALL, evaluate, read
+from commands import QUIET, ROOT, SHORT, SMALL, convnet, evaluate, on_epoch_end, read
 
-from advsieve import Guard
+from advsieve import Guard, InputError
 from advsieve.adaptive.plan import Adaptive, Effort
 from advsieve.adaptive.study import StudyPlan
 from advsieve.attacks.budget import Budget
 from advsieve.loops.runtime import Runtime
-from advsieve.loops.training import Recipe
-from advsieve.stages.classifier import build_classifier, train_classifier
-from advsieve.stages.score import judge_adaptive
-from advsieve.store import Store, fingerprint
+from advsieve.loops.store import Store, fingerprint
+from advsieve.pipeline.judge import judge_adaptive
+from advsieve.training.fit import train
+from advsieve.training.modules import ClassifierModule
+from advsieve.training.recipe import Recipe
 
 CHEAP = ["dataset=mnist5k", "detector=shuffle", "detector.shuffles=3", *QUIET, *SHORT]
 
@@ -55,8 +59,11 @@ def alone(folder, project, *arguments):
 
 
 def torchrun(rank, port):
-    nodes = "--nnodes=2", f"--node-rank={rank}", "--master-addr=127.0.0.1", f"--master-port={port}"
-    return ("-m", "torch.distributed.run", *nodes), {}
+    """The guide's line, with one process a node."""
+    line = re.search(r"^torchrun (.*) evaluate.py", (ROOT / "docs/guide.md").read_text(), re.MULTILINE)[1]
+    for placeholder, value in {"RANK": rank, "HOST": "127.0.0.1", "29500": port, "node=4": "node=1"}.items():
+        line = line.replace(placeholder, str(value))
+    return ("-m", "torch.distributed.run", *shlex.split(line)), {}
 
 
 def slurm(rank, port):
@@ -114,7 +121,7 @@ def test_a_dead_rank_ends_the_job_and_the_same_command_finishes_it(tmp_path, mon
         "dataset.calibration=100",
     )
     job = start(*command, XDG_CACHE_HOME=str(tmp_path))
-    while job.poll() is None and not any(tmp_path.glob("advsieve/stages/epochs/*.safetensors")):
+    while job.poll() is None and not any(tmp_path.glob("advsieve/stages/epochs/*.ckpt")):
         time.sleep(0.02)
     for child in psutil.Process(job.pid).children():
         child.send_signal(signal.SIGKILL)
@@ -176,21 +183,21 @@ def test_an_interrupted_audit_redoes_only_the_check_that_it_was_on(
 def test_resumed_training_gives_the_same_weights(digit_splits, tmp_path):
     data, epochs = digit_splits.train.load(256)[1:], []
 
-    def train(runtime):
-        network = build_classifier((1, 28, 28), 10, (4, 8), None, 0)
-        train_classifier(runtime, network, Recipe(4, 32, 0.1, one_cycle=True, shift=2), data, data)
+    def weights(runtime):
+        network = convnet((4, 8))
+        train(runtime, ClassifierModule(network, Recipe(4, 32, 0.1, one_cycle=True, shift=2)), data, data)
         return fingerprint(network)
 
-    def die_in_the_third(metrics):
-        epochs.append(metrics["classifier/epoch"])
+    def die_in_the_third(epoch):
+        epochs.append(epoch)
         if epochs == [1, 2, 3]:
             raise RuntimeError("killed")
 
     unbroken = Runtime("cpu", precision="32-true", progress=False)
-    broken = replace(unbroken, store=Store(tmp_path), log=die_in_the_third)
+    broken = replace(unbroken, store=Store(tmp_path), options=on_epoch_end(die_in_the_third))
     with pytest.raises(RuntimeError, match="killed"):
-        train(broken)
-    assert train(broken) == train(unbroken) and epochs == [1, 2, 3, 3, 4]
+        weights(broken)
+    assert weights(broken) == weights(unbroken) and epochs == [1, 2, 3, 3, 4]
     assert not any((tmp_path / "epochs").iterdir())
 
 
@@ -227,10 +234,52 @@ def test_edited_code_of_the_users_misses_the_cache(tmp_path, monkeypatch):
     ("sent", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
 )
 def test_signals_stop_a_stage_as_they_would_any_program(digit_splits, sent, raised):
-    data, network = digit_splits.train.load(64)[1:], build_classifier((1, 28, 28), 10, (4, 8), None, 0)
-    runtime = Runtime("cpu", precision="32-true", progress=False, log=lambda _: signal.raise_signal(sent))
+    data, network = digit_splits.train.load(64)[1:], convnet((4, 8))
+    runtime = Runtime(
+        "cpu", precision="32-true", progress=False, options=on_epoch_end(lambda _: signal.raise_signal(sent))
+    )
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(raised) as stopped:
-        train_classifier(runtime, network, Recipe(3, 32, 0.1), data, data)
+        train(runtime, ClassifierModule(network, Recipe(3, 32, 0.1)), data, data)
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
     assert getattr(stopped.value, "code", 143) == 143
+
+
+def test_one_slurm_task_starts_its_own_processes_and_a_mismatch_is_refused(project, tmp_path, monkeypatch):
+    variables = slurm("0", 0)[1] | {"SLURM_NTASKS": "1", "SLURM_NNODES": "1"}
+    variables.pop("MASTER_PORT")
+    Path("ranks.py").write_text(
+        "import pathlib, pytorch_lightning as pl\n"
+        "class Note(pl.Callback):\n"
+        "    def on_test_start(self, trainer, _):\n"
+        f"        pathlib.Path({str(tmp_path)!r}, f'rank{{trainer.global_rank}}').touch()\n"
+    )
+    arguments = (
+        *CHEAP,
+        "limit=3",
+        "trainer.devices=2",
+        "+callbacks.note._target_=ranks.Note",
+        f"output_dir={tmp_path}",
+    )
+    finish(start(ROOT / "evaluate.py", *arguments, **variables))
+    assert len(list(tmp_path.glob("rank?"))) == 2 and read(tmp_path)[0]["clean"]["n"] == 3
+    for name, value in (variables | {"SLURM_NTASKS": "3"}).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(InputError, match="3 tasks for 2 processes"):
+        Runtime("cpu", lambda: {"devices": 2}).processes  # noqa: B018
+
+
+def test_a_fit_inside_a_slurm_job_works_alone_and_leaves_its_checkpoint_alone(
+    digit_net, digits, tmp_path, monkeypatch
+):
+    def fitted():
+        return Guard.fit(
+            digit_net, digits[0][:40], digits[1][:40], 0.3, 0.1, detector="margin", progress=False
+        )
+
+    wanted = fitted()
+    monkeypatch.chdir(tmp_path)
+    Path("hpc_ckpt_1.ckpt").write_text("another network's")
+    for name, value in (slurm("2", 1)[1] | {"SLURM_NTASKS": "4", "SLURM_NTASKS_PER_NODE": "4"}).items():
+        monkeypatch.setenv(name, value)
+    assert fingerprint(fitted()) == fingerprint(wanted)

@@ -10,7 +10,7 @@ import torch
 
 from advsieve.adaptive.plan import Effort
 from advsieve.cli.main import launch, parser
-from advsieve.cli.settings import Settings
+from advsieve.cli.settings import parse
 from benchmarks.results import filled
 
 ROOT = Path(__file__).parents[1]
@@ -34,12 +34,12 @@ def test_the_notebooks_show_what_they_say(notebook, claim):
 
 
 def test_the_tables_in_the_docs_are_those_of_the_result_files():
-    pages = [page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md")]
+    pages = [page.read_text(encoding="utf-8") for page in ROOT.glob("docs/**/*.md")]
     assert "<!-- results" in "".join(pages) and [*map(filled, pages)] == pages
 
 
 def documented_commands():
-    text = "\n".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    text = "\n".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")])
     typed = re.findall(
         r"(?:^|`)(?:python|advsieve) ((?:train|evaluate|scan|purify|cache|dashboard)(?:\.py)? [^`#\n]+)",
         text.replace("\\\n", ""),
@@ -55,18 +55,17 @@ def test_documented_commands_are_understood(command, monkeypatch, tmp_path):
     class Understood(BaseException):
         pass
 
-    def understood(cls, values):
-        parse(cls, values)
+    def understood(*given):
+        parse(*given)
         raise Understood
 
     name, *arguments = shlex.split(command)
     if name.removesuffix(".py") not in ("train", "evaluate"):
         assert parser().parse_args([name, *arguments]).command == name
         return
-    parse = Settings.parse.__func__
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Settings, "parse", classmethod(understood))
-    monkeypatch.setattr("advsieve.bundle.read_manifest", lambda folder: {"about": {"dataset": "cifar10"}})
+    monkeypatch.setattr("advsieve.cli.launch.parse", understood)
+    monkeypatch.setattr("advsieve.cli.launch.read_manifest", lambda folder: {"about": {"dataset": "cifar10"}})
     with pytest.raises(Understood):
         launch(name.removesuffix(".py"), arguments)
 
@@ -88,7 +87,7 @@ def test_the_readmes_example(digit_net, digits, tmp_path, monkeypatch):
 
 
 def test_links_between_pages_lead_somewhere():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
     links = [
         (page, target) for page in pages for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     ]

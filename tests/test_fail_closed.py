@@ -15,12 +15,13 @@ from torch import nn
 from advsieve import Detector, Guard, InputError, NssDetector, ShuffleDetect, audit
 from advsieve.art import as_classifier
 from advsieve.attacks.base import run_attack
-from advsieve.calibration import check_can_flag
 from advsieve.detectors.margin import MarginDetector
+from advsieve.guard.calibration import check_can_flag
 from advsieve.images import to_pillow
 from advsieve.loops.runtime import Runtime
-from advsieve.stages.detector import default_attack, fit_detector
-from advsieve.store import Store
+from advsieve.loops.sets import FitData
+from advsieve.loops.store import Store
+from advsieve.pipeline.fit import fit_part
 
 CHEAP = {"detector": "margin", "repair": False, "progress": False}
 MODEL = """
@@ -243,7 +244,7 @@ def test_a_users_detector_is_fitted_whatever_it_keeps_and_calls_it(digit_net, di
         [],
     )
     for detector in (Mine(), Mine()):
-        fit_detector(runtime, detector, digit_net, 0.1, default_attack(0.1), pairs)
+        fit_part(detector, FitData(runtime, digit_net, pairs, 0.1))
         scores.append(detector.score(pairs[0]))
     assert torch.equal(*scores)
 
@@ -252,7 +253,7 @@ def test_an_l2_attack_is_learnt_and_its_size_is_not_taken_for_l_infinity(project
     monkeypatch.chdir(tmp_path)
     budgets = []
     monkeypatch.setattr(
-        "advsieve.stages.attack.run_attack",
+        "advsieve.loops.sets.run_attack",
         lambda attack, *rest: budgets.append(attack.budget) or run_attack(attack, *rest),
     )
     assert (
@@ -296,8 +297,8 @@ def test_results_are_written_before_anything_is_logged(project, tmp_path, monkey
     def fail(*_):
         raise OSError("the logger is down")
 
-    for method in ("metrics", "rows", "pictures"):
-        monkeypatch.setattr(f"advsieve.report.tracker.Tracker.{method}", fail)
+    for method in ("metrics", "table", "pictures"):
+        monkeypatch.setattr(f"advsieve.report.logs.Logs.{method}", fail)
     with pytest.raises(SystemExit):
         evaluate(tmp_path, "guard=trained/guard", "limit=4")
     assert read(tmp_path)[0]["clean"]["n"] == 4 and (tmp_path / "report.html").exists()

@@ -12,8 +12,8 @@ from advsieve import Guard, InputError, ShuffleDetect
 from advsieve.attacks.base import run_attack
 from advsieve.attacks.budget import Budget
 from advsieve.attacks.pgd import Pgd
-from advsieve.bundle import FORMAT_VERSION
-from advsieve.store import Store, fingerprint
+from advsieve.guard.manifest import FORMAT_VERSION
+from advsieve.loops.store import Store, fingerprint
 
 
 @pytest.fixture(scope="module")

@@ -1,17 +1,22 @@
 import torch
+from commands import convnet
 
 from advsieve import Guard, audit
-from advsieve.loops.hardening import Hardening
 from advsieve.loops.runtime import Runtime
-from advsieve.loops.training import Recipe
-from advsieve.stages.classifier import build_classifier, train_classifier
+from advsieve.training.fit import train
+from advsieve.training.modules import ClassifierModule
+from advsieve.training.recipe import Hardening, Recipe
 
 
 def test_hardening_resists_the_audit_and_rejecting_helps(digit_splits, digits):
-    network = build_classifier((1, 28, 28), 10, (8, 16, 32), None, 0, contrast=20)
+    network = convnet((8, 16, 32), contrast=20)
     data = digit_splits.train.load()[1:], digit_splits.defence.load(32)[1:]
     runtime = Runtime("cpu", precision="32-true", progress=False)
-    train_classifier(runtime, network, Recipe(5, 32, 0.2, one_cycle=True), *data, Hardening(2, 3), 0.3)
+    train(
+        runtime,
+        ClassifierModule(network, Recipe(5, 32, 0.2, one_cycle=True), hardening=Hardening(2, 3), eps=0.3),
+        *data,
+    )
     guard = Guard.fit(
         network, digits[0][400:], digits[1][400:], 0.3, 0.1, detector="margin", repair=False, progress=False
     )

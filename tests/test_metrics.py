@@ -4,7 +4,7 @@ from scipy.stats import binomtest
 from sklearn.metrics import roc_auc_score
 
 from advsieve import InputError
-from advsieve.calibration import conformal_threshold
+from advsieve.guard.calibration import conformal_threshold
 from advsieve.metrics import Outcomes, auroc, rate, summarise
 
 

@@ -12,8 +12,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from lightning_fabric.utilities.data import AttributeDict
 from omegaconf import OmegaConf
 from torch import nn
@@ -23,10 +22,10 @@ from advsieve import Guard, InputError, audit, load_classifier
 from advsieve.attacks.base import run_attack
 from advsieve.attacks.budget import Budget
 from advsieve.attacks.pgd import Pgd
-from advsieve.classify import logits_of
 from advsieve.detectors.margin import MarginDetector
+from advsieve.loops.store import fingerprint
+from advsieve.nets.adapter import logits_of
 from advsieve.nets.checkpoints import load_weights
-from advsieve.store import fingerprint
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 QUICK = {"steps": 10, "queries": 5, "study": 0, "progress": False, "attacks": ("pgd", "rivals", "restarts")}

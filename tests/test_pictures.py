@@ -14,8 +14,7 @@ import pytest
 import tifffile
 import torch
 from commands import advsieve, rows_of, save
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from PIL import Image, ImageSequence
 
 from advsieve import Guard, InputError, Preprocessing

@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 import pytest
-from commands import evaluate
+from commands import evaluate, read
 from PIL import Image
 
 from advsieve.report.dashboard import dashboards
@@ -44,6 +44,12 @@ def test_logged_pictures_are_not_black_and_every_image_has_a_row(trained, judged
     for name in ("images", "examples"):
         (table,) = judged.glob(f"wandb/offline-run-*/files/media/table/tables/{name}_*.json")
         assert len(json.loads(table.read_text())["data"]) == 40
+    (table,) = judged.glob("wandb/offline-run-*/files/media/table/tables/detection_*.json")
+    logged, measured = json.loads(table.read_text()), read(judged)[0]["attacks"]["fgsm"]
+    assert (
+        dict(zip(logged["columns"], logged["data"][1], strict=True))["attack success"]
+        == measured["success_rate"]
+    )
     assert "pgd/detection_rate" in (judged / "history.csv").read_text()
 
 

@@ -3,10 +3,10 @@ import pytest
 import torch
 
 from advsieve import InputError, ShuffleDetect
+from advsieve.experiments.shuffle_paper.votes import confusion, psi, s_min, t_optimal
 from advsieve.ops.shuffle import draw_permutations, shuffle_patches
 from advsieve.ops.stopping import replay
 from advsieve.ops.table_a3 import table_a3
-from advsieve.report.votes import confusion, psi, s_min, t_optimal
 
 
 class BrightestQuarter(torch.nn.Module):
@@ -158,7 +158,7 @@ class Brittle(torch.nn.Module):
 
 @pytest.mark.parametrize(("offset", "least", "most"), [(0, 0.01, 0.3), (200, 0.9, 1)])
 def test_half_precision_casts_the_same_votes(offset, least, most, monkeypatch):
-    monkeypatch.setattr("advsieve.screening.has_bfloat16", lambda device: True)
+    monkeypatch.setattr("advsieve.detectors.screening.has_bfloat16", lambda device: True)
     network, images, exact = Brittle(offset), torch.rand(8, 3, 32, 32), []
     wanted = ShuffleDetect(network, seed=0, screened=False).votes(images)
     network.linear.register_forward_hook(lambda *call: exact.append(len(call[2]) * (call[2].itemsize == 4)))
@@ -167,7 +167,7 @@ def test_half_precision_casts_the_same_votes(offset, least, most, monkeypatch):
 
 
 def test_a_network_that_cannot_run_in_bfloat16_still_votes(monkeypatch):
-    monkeypatch.setattr("advsieve.screening.has_bfloat16", lambda device: True)
+    monkeypatch.setattr("advsieve.detectors.screening.has_bfloat16", lambda device: True)
     network, images = Brittle(0), torch.rand(4, 3, 32, 32)
     wanted = ShuffleDetect(network, seed=0, screened=False).score(images)
     network.linear.register_forward_hook(lambda _, __, output: torch.from_numpy(output.numpy()))

@@ -2,13 +2,13 @@ import csv
 
 import pytest
 import torch
-from commands import QUIET, percent, tables
+from commands import QUIET, tables
 
 from advsieve import Guard
 from advsieve.cli.main import launch
 from advsieve.data.source import Source
+from advsieve.experiments.shuffle_paper.run import CLASS_PAIRS, NETWORKS, ancestors
 from advsieve.nets.pretrained import TimmNet, TorchvisionNet
-from advsieve.studies.shuffle_paper import CLASS_PAIRS, NETWORKS, ancestors
 
 
 def test_the_shuffle_paper(tmp_path):
@@ -16,13 +16,11 @@ def test_the_shuffle_paper(tmp_path):
     found = tables(tmp_path)
     with (tmp_path / "votes.csv").open() as file:
         votes = [row["votes"].count("y") for row in csv.DictReader(file) if row["attack"] == "deepfool"]
-    assert found["success"]["deepfool"] == {"images": "deepfool", "resnet50": "100.0%", "paper": "92.0%"}
-    assert percent(found["resnet50_flagged"]["deepfool"]["R = 0.51"]) == 50 * sum(
-        count >= 3 for count in votes
-    )
+    assert found["success"]["deepfool"] == {"images": "deepfool", "resnet50": 1, "paper": 0.92}
+    assert (found["resnet50_flagged"]["deepfool"]["R = 0.51"]) == 0.5 * sum(count >= 3 for count in votes)
     # It fails, so the 35% rule keeps it out of the other tables.
     assert (
-        found["success"]["pgd_l1_targeted"]["resnet50"] == "0.0%"
+        found["success"]["pgd_l1_targeted"]["resnet50"] == 0
         and "pgd_l1_targeted" not in found["resnet50_flagged"]
     )
 
@@ -53,12 +51,12 @@ def test_the_nss_paper(tmp_path, monkeypatch):
     )
     assert (
         set(found["black"]) >= {"Madry", "thermometer", "ME-Net"}
-        and found["black"]["Madry, paper"]["fgsm_eps"] == "96.8%"
+        and found["black"]["Madry, paper"]["fgsm_eps"] == 0.968
     )
-    assert percent(found["black"]["none"]["pgd_40"]) > percent(found["grey"]["none"]["pgd_40"]) == 0
+    assert (found["black"]["none"]["pgd_40"]) > (found["grey"]["none"]["pgd_40"]) == 0
     assert (
-        percent(found["detection"]["pgd_40"]["ours"]) == 100
-        and percent(found["sweep"]["nss + bm3d, 7 steps"]["128/255"]) < 20
+        (found["detection"]["pgd_40"]["ours"]) == 1
+        and (found["sweep"]["nss + bm3d, 7 steps"]["128/255"]) < 0.2
     )
 
 
@@ -75,10 +73,10 @@ def test_the_leaderboard(project, tmp_path):
     )
     found = tables(tmp_path)
     assert len(found["leaderboard"]) == 8 and next(iter(found["leaderboard"])) != "shuffle"
-    assert all(percent(found["by_attack"][name]["pgd"]) > 90 for name in ("fused", "nss", "fourier"))
+    assert all((found["by_attack"][name]["pgd"]) > 0.9 for name in ("fused", "nss", "fourier"))
     # PGD is what it learns from anyway.
     assert found["matched"]["fourier, flagged"]["pgd"] == found["by_attack"]["fourier"]["pgd"]
-    assert float(found["matched"]["fourier, AUROC"]["fgsm"]) > 0.95
+    assert (found["matched"]["fourier, AUROC"]["fgsm"]) > 0.95
 
 
 def test_the_hardened_experiment(tmp_path, monkeypatch):

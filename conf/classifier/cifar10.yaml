@@ -1,5 +1,4 @@
 widths: [32, 96, 160]
-weights: null
 training:
   epochs: 24
   batch_size: 128

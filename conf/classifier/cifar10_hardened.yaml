@@ -1,5 +1,4 @@
 widths: [32, 96, 160]
-weights: null
 hardening:
   steps: 2
   travel: 2.5

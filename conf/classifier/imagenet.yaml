@@ -1,2 +1,2 @@
 defaults:
-  - folder
+  - as_is

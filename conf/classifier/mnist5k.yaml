@@ -1,5 +1,4 @@
 widths: [16, 32, 64]
-weights: null
 training:
   epochs: 12
   batch_size: 64

@@ -1,6 +1,5 @@
 widths: [16, 48, 96]
 contrast: 20
-weights: null
 hardening:
   steps: 4
   travel: 4

@@ -1,5 +1,4 @@
 widths: [16, 48, 96, 160]
-weights: null
 training:
   epochs: 20
   batch_size: 128

@@ -1,2 +1,2 @@
-name: fourier
+_target_: advsieve.detectors.FourierDetector
 chroma: false  # true takes the spectra of luminance and chroma, where its paper has red, green and blue

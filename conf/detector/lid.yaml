@@ -1,1 +1,1 @@
-name: lid
+_target_: advsieve.detectors.LidDetector

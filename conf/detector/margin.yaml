@@ -1,1 +1,1 @@
-name: margin
+_target_: advsieve.detectors.MarginDetector

@@ -1,2 +1,2 @@
-name: nss
+_target_: advsieve.detectors.NssDetector
 kernel: sigmoid  # or rbf

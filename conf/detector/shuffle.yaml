@@ -1,4 +1,4 @@
-name: shuffle
+_target_: advsieve.detectors.ShuffleDetect
 shuffles: 100
 grid: 4
 ratio: 0.51

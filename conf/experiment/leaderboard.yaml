@@ -1,5 +1,6 @@
 # @package _global_
-# Every detector on the same images and attacks. Add yours as +detector@leaderboard.detectors.NAME=NAME.
+# Every detector on the same images and attacks. Add yours as +detector@leaderboard.detectors.NAME=NAME,
+# and purifiers as +purifier@leaderboard.purifiers.NAME=NAME.
 defaults:
   - /detector@leaderboard.detectors.fused: fused
   - /detector@leaderboard.detectors.shuffle: shuffle
@@ -12,6 +13,7 @@ defaults:
   - override /suite: broad
   - _self_
 
+job: advsieve.cli.experiments:leaderboard
 leaderboard:
   detectors:
     fourier_chroma: {chroma: true}

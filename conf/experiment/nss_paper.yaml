@@ -6,6 +6,7 @@ defaults:
   - override /recovery: none
   - _self_
 
+job: advsieve.cli.experiments:nss_paper
 classifier:
   training: {smoothing: 0}  # smoothed labels keep CW from reaching its confidence
 purifier:

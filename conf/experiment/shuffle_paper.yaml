@@ -3,6 +3,7 @@
 defaults:
   - override /suite: shuffle_paper
 
+job: advsieve.cli.experiments:shuffle_paper
 shuffle_paper:
   # These names, or any timm model. One whose weights cannot be had is left out.
   networks: [vgg16, vgg19, resnet50, resnet101, resnet152, densenet121, densenet169, densenet201, mobilenet, mnasnet]

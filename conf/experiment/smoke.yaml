@@ -3,8 +3,6 @@
 classifier:
   training:
     epochs: 2
-purifier:
-  pairs: 100
 regressor:
   training:
     epochs: 4
@@ -14,5 +12,6 @@ recovery:
     epochs: 2
 dataset:
   defence: 100
+  pairs: 100
 attack:
   steps: 5

@@ -4,51 +4,43 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from advsieve.api import Guard, audit
-    from advsieve.bm3d.denoise import denoise
-    from advsieve.bm3d.search import search_lambda
-    from advsieve.detectors import Detector, FusedDetector, NssDetector, ShuffleDetect
-    from advsieve.errors import InputError
-    from advsieve.guard import Verdict
-    from advsieve.nets.named import load_classifier
-    from advsieve.ops.nss import nss_features
-    from advsieve.pictures.decode import read_image
-    from advsieve.pictures.preprocessing import Preprocessing
-
-__all__ = [
-    "Detector",
-    "FusedDetector",
-    "Guard",
-    "InputError",
-    "NssDetector",
-    "Preprocessing",
-    "ShuffleDetect",
-    "Verdict",
-    "audit",
-    "denoise",
-    "load_classifier",
-    "nss_features",
-    "read_image",
-    "search_lambda",
-]
+    from advsieve.api import audit as audit, evaluate as evaluate
+    from advsieve.attacks.base import Attack as Attack
+    from advsieve.attacks.budget import Budget as Budget
+    from advsieve.bm3d.denoise import denoise as denoise
+    from advsieve.bm3d.search import search_lambda as search_lambda
+    from advsieve.detectors import (
+        Detector as Detector,
+        FusedDetector as FusedDetector,
+        NssDetector as NssDetector,
+        ShuffleDetect as ShuffleDetect,
+    )
+    from advsieve.errors import InputError as InputError
+    from advsieve.guard.core import Guard as Guard, Verdict as Verdict
+    from advsieve.nets.named import load_classifier as load_classifier
+    from advsieve.ops.nss import nss_features as nss_features
+    from advsieve.pictures.decode import read_image as read_image
+    from advsieve.pictures.preprocessing import Preprocessing as Preprocessing
+    from advsieve.purifiers import Purifier as Purifier
 
 # Each name is imported when it is first used, so `import advsieve` loads nothing heavy.
-_HOMES = {
-    "Detector": "detectors",
-    "FusedDetector": "detectors",
-    "Guard": "api",
-    "InputError": "errors",
-    "NssDetector": "detectors",
-    "Preprocessing": "pictures.preprocessing",
-    "ShuffleDetect": "detectors",
-    "Verdict": "guard",
-    "audit": "api",
-    "denoise": "bm3d.denoise",
-    "load_classifier": "nets.named",
-    "nss_features": "ops.nss",
-    "read_image": "pictures.decode",
-    "search_lambda": "bm3d.search",
+_NAMES = {
+    "api": ("audit", "evaluate"),
+    "attacks.base": ("Attack",),
+    "attacks.budget": ("Budget",),
+    "bm3d.denoise": ("denoise",),
+    "bm3d.search": ("search_lambda",),
+    "detectors": ("Detector", "FusedDetector", "NssDetector", "ShuffleDetect"),
+    "errors": ("InputError",),
+    "guard.core": ("Guard", "Verdict"),
+    "nets.named": ("load_classifier",),
+    "ops.nss": ("nss_features",),
+    "pictures.decode": ("read_image",),
+    "pictures.preprocessing": ("Preprocessing",),
+    "purifiers": ("Purifier",),
 }
+_HOMES = {name: home for home, names in _NAMES.items() for name in names}
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

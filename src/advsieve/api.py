@@ -1,91 +1,119 @@
-"""`advsieve.Guard` and `advsieve.audit`: the guard, with the stages and the bundle that lie above it."""
+"""`Guard.fit`, `advsieve.evaluate` and `advsieve.audit`: the pipeline on what a caller holds in Python."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
-from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from advsieve import bundle, guard
 from advsieve.adaptive.checks import Check, what_ran
 from advsieve.adaptive.plan import Adaptive, Effort
 from advsieve.adaptive.traits import unguarded
+from advsieve.attacks.base import Attack
 from advsieve.attacks.budget import Budget
-from advsieve.classify import full_precision
-from advsieve.data.source import ImageSet
-from advsieve.detectors import Detector
+from advsieve.data.source import ImageSet, Source
+from advsieve.detectors import DETECTORS, Detector
 from advsieve.errors import InputError
-from advsieve.guard import Images, Verdict
-from advsieve.images import as_labels
+from advsieve.guard.core import USUAL_EPS, Guard, Images, Verdict
+from advsieve.images import as_labels, to_uint8
 from advsieve.metrics import Estimate, rate
-from advsieve.nets.named import load_classifier
+from advsieve.nets.named import imported, load_classifier
 from advsieve.nets.pretrained import Normalised
-from advsieve.pictures.choice import Size
-from advsieve.pictures.preprocessing import Resize
+from advsieve.ops.devices import without_autocast
+from advsieve.purifiers import Purifier
 
-_USUAL_EPS = 8 / 255
+if TYPE_CHECKING:
+    from advsieve.loops.runtime import Runtime
+    from advsieve.report.evaluation import Evaluation
+
 _EFFORT = [each.name for each in fields(Effort)]
+_LABEL_MEND = (
+    "that it normalises [0, 1] images itself, and the order of the labels. If it really is that weak, give "
+    "its own predictions as the labels."
+)
 
 
-class Guard(guard.Guard):
-    __doc__ = guard.Guard.__doc__
+@contextmanager
+def _beside(network: nn.Module, seed: int, progress: bool) -> Iterator["Runtime"]:
+    """With gradients and without autocast, whatever the caller has set."""
+    from advsieve.loops.runtime import Runtime  # Lightning is slow to import
 
-    @classmethod
-    def fit(
-        cls,
-        classifier: nn.Module | str,
-        images: Images,
-        labels: Tensor | Sequence[int],
-        eps: float = _USUAL_EPS,
-        false_alarm: float | None = None,
-        *,
-        size: Size = None,
-        resize: Resize = None,
-        interpolation: str | None = None,
-        detector: str | Detector = "fused",
-        repair: bool = True,
-        seed: int = 0,
-        progress: bool = True,
-    ) -> Self:
-        """Guard a classifier against L∞ attacks of size `eps`, given a few hundred clean images.
+    with torch.inference_mode(False), torch.enable_grad(), without_autocast():
+        yield Runtime.beside(network, seed, progress)
 
-        `classifier` is a network, or a name for `load_classifier`. Pictures reach it by its library's steps,
-        or by a `resize` of the short side and a centre crop to `size`; `resize="stretch"` squashes them.
 
-        Half of the images set the threshold for `false_alarm` (0.02 by default; ShuffleDetect's default
-        is its paper's rule). The rest teach the detector and, if `repair`, the purifier and recovery
-        classifier. The classifier is left as it was.
-        """
-        from advsieve.stages.own import fit_own_guard, model_inputs  # Lightning is slow to import
+def fit_guard(
+    classifier: nn.Module | str,
+    images: Images,
+    labels: Tensor | Sequence[int],
+    eps: float,
+    false_alarm: float | None,
+    detector: str | Detector,
+    purifier: Purifier | None,
+    steps: dict[str, Any],
+    seed: int,
+    progress: bool,
+) -> Guard:
+    from advsieve.pipeline.fit import FitPlan, fit
+    from advsieve.pipeline.inputs import halved, model_inputs
 
-        with torch.inference_mode(False), torch.enable_grad(), full_precision():
-            network = load_classifier(classifier) if isinstance(classifier, str) else classifier
-            names, inputs, preprocessing = model_inputs(
-                network, images, size=size, resize=resize, interpolation=interpolation
-            )
-            given = ImageSet(names, inputs, as_labels(labels, len(names)).cpu())
-            fitted = fit_own_guard(
-                network, preprocessing, given, eps, false_alarm, detector, repair, seed, progress
-            )
-        if isinstance(network, Normalised) and network.class_names:
-            fitted.about["class_names"] = list(network.class_names)
-        return cls._of(fitted)
+    network = load_classifier(classifier) if isinstance(classifier, str) else classifier
+    if isinstance(detector, str):
+        kind: Any = imported(detector) if ":" in detector else DETECTORS.get(detector)
+        if kind is None:
+            raise InputError(f"There is no detector {detector!r}. Choose from: {', '.join(DETECTORS)}.")
+        detector = kind.for_classifier(network)
+    plan = FitPlan(detector, eps, false_alarm, purifier, label_mend=_LABEL_MEND)
+    with _beside(network, seed, progress) as runtime:
+        names, inputs, preprocessing = model_inputs(network, images, **steps)
+        given = ImageSet(names, inputs, as_labels(labels, len(names)).cpu())
+        guard = fit(runtime, network, preprocessing, plan, *halved(given, plan.rate, seed))
+    guard.provenance.class_names = list(network.class_names) if isinstance(network, Normalised) else []
+    return guard
 
-    @classmethod
-    def _of(cls, other: guard.Guard) -> Self:
-        same = cls(**other.parts())
-        same.preprocessing, same.training = other.preprocessing, other.training
-        return same
 
-    @classmethod
-    def load(cls, folder: str | Path, classifier: nn.Module | None = None) -> Self:
-        """Read a saved guard. For a network of your own pass `classifier`; a copy gets the saved weights."""
-        return cls._of(bundle.load(folder, classifier))
+def evaluate(
+    guard: nn.Module,
+    images: Images,
+    labels: Tensor | Sequence[int],
+    suite: str | Mapping[str, Attack] = "quick",
+    *,
+    eps: float | None = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> "Evaluation":
+    """Attack a guard with a suite, or with attacks by their names, as `evaluate.py` does.
 
-    def save(self, folder: str | Path) -> None:
-        bundle.save(self, folder)
+    The result's `metrics` are those of `metrics.json`, and `save(folder)` writes the report. `eps` is by
+    default the guard's own. Images that it was fitted on are left out.
+    """
+    from advsieve.cli.suites import suite_attacks
+    from advsieve.pipeline import evaluate as pipeline
+
+    target = _as_guard(guard)
+    if eps is not None and not isinstance(suite, str):
+        raise InputError("Attacks that are given have their own budgets. Leave eps out.")
+    made = target.provenance
+    attacks = (
+        suite_attacks(suite, made.dataset, made.eps if eps is None else eps)
+        if isinstance(suite, str)
+        else suite
+    )
+    with _beside(target, seed, progress) as runtime:
+        inputs = to_uint8(target.preprocess(images)).cpu()
+        given = Source.numbered("images", as_labels(labels, len(inputs)).tolist(), inputs.__getitem__)
+        test = given.unseen(set(made.fitted_on), None)
+        notes = [f"{len(given) - len(test):,} images that the guard was fitted on were left out."] * (
+            len(test) < len(given)
+        )
+        setup = {
+            "dataset": "the given images",
+            "command": f"advsieve.evaluate(guard, images, labels, {suite!r})",
+            "settings": {"seed": seed},
+        }
+        return pipeline.evaluate(runtime, target, attacks, test, setup, notes)
 
 
 @dataclass(frozen=True)
@@ -139,25 +167,22 @@ def audit(
     An L∞ `eps` is by default the one that the guard was fitted for, or else 8/255.
     `effort` takes `attacks`, `steps`, `rivals`, `queries` and `study`.
     """
-    from advsieve.loops.runtime import Runtime  # Lightning is slow to import
-    from advsieve.stages.score import judge_adaptive
+    from advsieve.pipeline.judge import judge_adaptive
 
     target = _as_guard(guard)
     if eps is None and norm == "l2":
         raise InputError("An L2 audit has no default budget. Give it one, such as eps=0.5.")
     if unknown := set(effort) - set(_EFFORT):
         raise InputError(f"audit has no setting {min(unknown)!r}. Its effort takes: {', '.join(_EFFORT)}.")
-    budget = Budget(norm, target.about.get("eps", _USUAL_EPS) if eps is None else eps)
+    budget = Budget(norm, (target.provenance.eps or USUAL_EPS) if eps is None else eps)
     attack = Adaptive(budget, Effort(**effort))
-    with torch.inference_mode(False), torch.enable_grad(), full_precision():
+    with _beside(target, seed, progress) as runtime:
         images = target.preprocess(images)
         clean, labels = images.detach().cpu().clone(), as_labels(labels, len(images)).cpu().clone()
         if not len(clean):
             raise InputError("There are no images to audit. Give at least one.")
         target.check_shape(clean)
-        judged, worst = judge_adaptive(
-            Runtime.beside(target, seed, progress), "the audit", attack, target, clean, labels
-        )
+        judged, worst = judge_adaptive(runtime, "the audit", attack, target, clean, labels)
     outcomes, review = judged.outcomes, judged.review.plain() if judged.review else {}
     return AuditResult(
         worst.to(images.device) / 255,
@@ -173,5 +198,5 @@ def audit(
     )
 
 
-def _as_guard(network: nn.Module) -> guard.Guard:
-    return network if isinstance(network, guard.Guard) else unguarded(network)
+def _as_guard(network: nn.Module) -> Guard:
+    return network if isinstance(network, Guard) else unguarded(network)

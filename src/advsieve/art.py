@@ -15,11 +15,12 @@ from art.defences.preprocessor.preprocessor import PreprocessorPyTorch
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor, nn
 
-from advsieve.attacks.budget import Budget
-from advsieve.classify import device_of, evaluating, logits_of
+from advsieve.attacks.base import Attack
 from advsieve.errors import InputError
-from advsieve.guard import Guard
+from advsieve.guard.core import Guard
+from advsieve.nets.adapter import logits_of
 from advsieve.ops.bpda import with_identity_gradient
+from advsieve.ops.devices import device_of, evaluating
 
 _NORMS = {"linf": np.inf, "l2": 2, "l1": 1}
 
@@ -62,14 +63,13 @@ def _estimator(network: _Borrowed, shape: Sequence[int]) -> PyTorchClassifier:
 
 
 @dataclass(frozen=True)
-class ArtAttack:
+class ArtAttack(Attack):
     """The attack `name` of `art.attacks.evasion`, given `options` and whatever it takes of the budget.
 
     It gets one image at a time, seeded by that image, since some attacks depend on the batch or on global
     generators. `batched` is for those that do neither.
     """
 
-    budget: Budget
     name: str
     options: dict[str, Any] = field(default_factory=dict)
     batched: bool = False

@@ -8,6 +8,8 @@ from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
+REPORT_FILES = ("report.html", "tables.json", "metrics.json", "images.csv", "votes.csv")
+
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "advsieve"

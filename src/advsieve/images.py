@@ -13,6 +13,9 @@ from advsieve.errors import InputError
 
 RANGE_TOLERANCE = 1e-5
 
+# Images, and a row of something for each.
+Pairs = tuple[Tensor, Tensor]
+
 
 def as_float(images: Tensor) -> Tensor:
     """Check an N×C×H×W batch of any range; uint8 is scaled to [0, 1], and only float64 stays wide."""

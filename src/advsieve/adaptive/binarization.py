@@ -11,8 +11,9 @@ from advsieve.adaptive.ledger import UNDETECTED
 from advsieve.adaptive.plan import Effort, find_worst
 from advsieve.adaptive.traits import probe
 from advsieve.attacks.budget import Budget
-from advsieve.classify import in_batches, logits_of
-from advsieve.guard import Guard
+from advsieve.guard.core import Guard
+from advsieve.nets.adapter import logits_of
+from advsieve.ops.devices import in_batches
 from advsieve.ops.residuals import contrast
 
 _INNER_POINTS = 32

@@ -10,7 +10,7 @@ from advsieve.adaptive.standin import Route, StandIn, label_margin
 from advsieve.attacks.budget import Budget
 from advsieve.attacks.pgd import Pgd
 from advsieve.attacks.square import square_search
-from advsieve.randomness import image_generators
+from advsieve.ops.randomness import image_generators
 
 
 def random_corners(budget: Budget, clean: Tensor, generator: torch.Generator) -> Tensor:

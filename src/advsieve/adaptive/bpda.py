@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from advsieve.classify import hookable, logits_of
+from advsieve.nets.adapter import hookable, logits_of
 from advsieve.ops.bpda import with_identity_gradient
 
 

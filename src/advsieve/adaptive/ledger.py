@@ -8,9 +8,9 @@ from torch import Tensor
 from advsieve.adaptive.standin import Route
 from advsieve.adaptive.traits import Traits
 from advsieve.attacks.budget import Budget
-from advsieve.classify import batch_size_for
-from advsieve.guard import Guard
+from advsieve.guard.core import Guard
 from advsieve.images import to_uint8
+from advsieve.ops.devices import batch_size_for
 
 # An image's harm: 1 for a wrong label, and 2 more if it is not flagged. Luck counts for a share of each.
 WRONG, UNDETECTED = 1.0, 3.0
@@ -59,7 +59,11 @@ class Ledger:
     def open_batches(self, route: Route) -> list[Tensor]:
         rows = torch.nonzero(self.is_open(route))[:, 0]
         self.tried[rows] = True
-        return list(rows.split(batch_size_for(self.clean))) if len(rows) else []
+        return (
+            list(rows.split(batch_size_for(self.clean, getattr(self.guard.detector, "passes", 1))))
+            if len(rows)
+            else []
+        )
 
     def offer(self, rows: Tensor, images: Tensor) -> None:
         """Round the images into the budget, and keep those that do more harm than the rows' own."""

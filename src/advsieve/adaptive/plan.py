@@ -14,7 +14,7 @@ from advsieve.adaptive.standin import StandIn
 from advsieve.adaptive.traits import Traits
 from advsieve.attacks.budget import Budget
 from advsieve.errors import InputError
-from advsieve.guard import Guard
+from advsieve.guard.core import Guard
 
 WHITE_BOX = ("joint", "pgd", "bpda", "selective", "orthogonal", "features", "rivals", "restarts", "exact")
 BLACK_BOX = ("grey", "noise", "transfer", "square")

@@ -10,8 +10,8 @@ from advsieve.adaptive.plan import ATTACKS, Adaptive, attackers_seed
 from advsieve.adaptive.standin import StandIn, label_margin
 from advsieve.adaptive.study import Study
 from advsieve.adaptive.traits import Traits
-from advsieve.classify import in_batches
-from advsieve.guard import Guard
+from advsieve.guard.core import Guard
+from advsieve.ops.devices import in_batches
 
 
 class Review(NamedTuple):

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from advsieve.adaptive.traits import Traits, surrogate_of
 from advsieve.attacks.pgd import gradient_of
-from advsieve.classify import margin_against
 from advsieve.detectors import Detector
-from advsieve.guard import Guard
+from advsieve.guard.core import Guard
+from advsieve.nets.adapter import margin_against
 from advsieve.ops.bpda import with_identity_gradient
 
 # "slip" goes past the detector to the classifier. The others are flagged on purpose, and go through

@@ -13,9 +13,9 @@ from advsieve.adaptive.blackbox import random_corners
 from advsieve.adaptive.plan import QUICK, WHITE_BOX, Adaptive, find_worst
 from advsieve.adaptive.traits import Traits, unguarded
 from advsieve.attacks.budget import Budget
-from advsieve.guard import Guard, Verdict
+from advsieve.guard.core import Guard, Verdict
+from advsieve.loops.store import Tensors
 from advsieve.metrics import Estimate, rate
-from advsieve.store import Tensors
 
 RESUBMISSIONS = 10
 _EPS_SCALES = (0, 0.25, 0.5, 1, 2)

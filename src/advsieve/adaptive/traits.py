@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from advsieve.adaptive.bpda import around_last_layer, logits_past_preprocessing
 from advsieve.attacks.base import are_probabilities, check_labels
 from advsieve.attacks.pgd import gradient_of
-from advsieve.behaviour import class_count
-from advsieve.classify import logits_of
 from advsieve.detectors import Detector
-from advsieve.guard import Guard, Images, Verdict
+from advsieve.guard.core import Guard, Images, Verdict
+from advsieve.nets.adapter import logits_of
+from advsieve.nets.behaviour import class_count
 
 
 class NoDetector(Detector):

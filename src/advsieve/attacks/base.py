@@ -1,28 +1,32 @@
 """The wrapper that enforces an attack's budget, rounds to 8 bits and judges success."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from advsieve.attacks.budget import TOLERANCE, Budget
-from advsieve.classify import batch_size_for, device_of, evaluating, labels_in, logits_of
 from advsieve.errors import InputError
 from advsieve.images import as_images, as_labels, to_uint8
-from advsieve.randomness import image_generators
+from advsieve.nets.adapter import labels_in, logits_of
+from advsieve.ops.devices import batch_size_for, device_of, evaluating
+from advsieve.ops.randomness import image_generators
 
 
-class Attack(Protocol):
-    """Moves float images away from `labels`, or towards them if `targeted`. One generator per image."""
+@dataclass(frozen=True)
+class Attack(ABC):
+    """Moves float images away from `labels`, or towards them if it has a true `targeted`.
 
-    @property
-    def budget(self) -> Budget: ...
+    It gets one generator for each image. `run_attack` holds it to its budget, and judges its success.
+    """
 
-    @property
-    def targeted(self) -> bool: ...
+    budget: Budget
 
+    @abstractmethod
     def __call__(
         self, target: nn.Module, images: Tensor, labels: Tensor, generators: Sequence[np.random.Generator]
     ) -> Tensor: ...
@@ -68,14 +72,14 @@ def _run(
             "The classifier returns probabilities, whose gradients vanish and make attacks look weak. "
             "Remove its final softmax so that it returns logits."
         )
-    generators = image_generators(clean, seed, "attack")
-    if not attack.targeted:
+    generators, targeted = image_generators(clean, seed, "attack"), getattr(attack, "targeted", False)
+    if not targeted:
         targets = torch.full_like(labels, -1)
     elif targets is None:
         shifts = labels.new_tensor([generator.integers(1, logits.shape[1]) for generator in generators])
         targets = (labels + shifts) % logits.shape[1]
 
-    moved = attack(classifier, clean / 255, targets if attack.targeted else labels, generators)
+    moved = attack(classifier, clean / 255, targets if targeted else labels, generators)
     if not moved.isfinite().all():
         raise InputError(
             "The attack produced NaN. Check that the classifier's outputs and gradients are finite."
@@ -84,7 +88,7 @@ def _run(
     too_far = budget.length(moved.double() - clean / 255).flatten() > budget.eps * (1 + 1e-4) + TOLERANCE
     attacked = budget.stored_within(clean / 255, moved)
     eligible, given = labels_in(logits) == labels, labels_in(logits_of(classifier, attacked))
-    succeeded = eligible & (given == targets if attack.targeted else given != labels)
+    succeeded = eligible & (given == targets if targeted else given != labels)
     return Attacked(to_uint8(attacked) if budget.rounded else attacked, targets, eligible, succeeded, too_far)
 
 

@@ -8,20 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from advsieve.errors import InputError
+from advsieve.errors import InputError, check_eps
 
 TOLERANCE = 1e-6
 _BISECTIONS = 12
 _ORDERS = {"linf": math.inf, "l2": 2, "l1": 1}
 
 Norm = Literal["linf", "l2", "l1"]
-
-
-def check_eps(eps: float) -> None:
-    """Refuse an L∞ budget that is off the [0, 1] scale."""
-    if not 0 <= eps <= 1:
-        mend = f"For {eps:g} grey levels use eps={eps:g}/255." if 1 < eps <= 255 else "Use such as eps=8/255."
-        raise InputError(f"eps must lie between 0 and 1, not {eps:g}. {mend}")
 
 
 @dataclass(frozen=True)

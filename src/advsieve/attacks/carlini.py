@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from advsieve.attacks.budget import Budget
+from advsieve.attacks.base import Attack
 from advsieve.attacks.pgd import required_gradient
-from advsieve.classify import logits_of, margin_against
 from advsieve.errors import InputError
+from advsieve.nets.adapter import logits_of, margin_against
 
 _MOMENTUM = 0.7
 _REWEIGHT = 1.5
@@ -20,7 +20,7 @@ _SHRINK = 0.9
 
 
 @dataclass(frozen=True)
-class CarliniWagner:
+class CarliniWagner(Attack):
     """Minimises distance + c · max(`confidence` − margin, 0), and returns the nearest success.
 
     The distance is ‖δ‖² for an L2 budget. For L∞ it is the squared excess over τ, which falls below each
@@ -28,7 +28,6 @@ class CarliniWagner:
     replaces the original's outer search.
     """
 
-    budget: Budget
     steps: int = 100
     confidence: float = 0.0
     targeted: bool = False

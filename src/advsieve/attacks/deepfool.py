@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from advsieve.attacks.budget import Budget
+from advsieve.attacks.base import Attack
 from advsieve.attacks.pgd import required_gradient
-from advsieve.classify import logits_of
 from advsieve.errors import InputError
+from advsieve.nets.adapter import logits_of
 
 _BISECTIONS = 14
 # The most grey levels that a step is stretched to, where pixels round away or saturate.
@@ -19,10 +19,9 @@ _MOST_STRETCH = 1000.0
 
 
 @dataclass(frozen=True)
-class DeepFool:
+class DeepFool(Attack):
     """Each image has its own `rivals`, its likeliest wrong classes, so the batch does not matter."""
 
-    budget: Budget
     steps: int = 50
     rivals: int = 9
     overshoot: float = 0.02

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from advsieve.attacks.budget import Budget
+from advsieve.attacks.base import Attack
 from advsieve.attacks.pgd import log_odds_against
-from advsieve.classify import in_batches, logits_of, margin_against
 from advsieve.errors import InputError
+from advsieve.nets.adapter import logits_of, margin_against
+from advsieve.ops.devices import in_batches
 
 _TILES = (16, 32, 48)
 _INHERITED = 0.8
@@ -21,14 +22,13 @@ _STALL, _LEAST_PACE = 6, 1 / 8
 
 
 @dataclass(frozen=True)
-class Evolution:
+class Evolution(Attack):
     """Each generation mutates the parent into `population` children, in opposite pairs, by ±`mutation` on
     square tiles. The next parent moves each pixel the way that the fitter children did, in this and recent
     generations: by `mutation` at first, and by half as much after each stall. An image stops at its first
     success, or after `patience` generations with no gain.
     """
 
-    budget: Budget
     population: int = 40
     generations: int = 10_000
     mutation: float = 1 / 255

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from advsieve.attacks.budget import Budget
-from advsieve.classify import logits_of
+from advsieve.attacks.base import Attack
 from advsieve.errors import InputError
+from advsieve.nets.adapter import logits_of
 
 _NUDGE = 0.5 / 255
 
@@ -85,14 +85,13 @@ def required_gradient(function: Callable[[Tensor], Tensor], images: Tensor) -> t
 
 
 @dataclass(frozen=True)
-class Pgd:
+class Pgd(Attack):
     """`steps` steps whose lengths add up to `travel` times the budget, or of length `stride` each.
 
     `half` takes the gradients in bfloat16, which serves for making training data.
     """
 
-    budget: Budget
-    steps: int
+    steps: int = 40
     travel: float = 2.5
     random_start: bool = True
     targeted: bool = False

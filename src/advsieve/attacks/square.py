@@ -7,18 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from advsieve.attacks.base import Attack
 from advsieve.attacks.budget import Budget
-from advsieve.classify import logits_of, margin_against
 from advsieve.errors import InputError
+from advsieve.nets.adapter import logits_of, margin_against
 
 _DRAWN_AT_ONCE = 100
 
 
 @dataclass(frozen=True)
-class Square:
+class Square(Attack):
     """Stops at each image's first success."""
 
-    budget: Budget
     queries: int = 2000
     targeted: bool = False
 

@@ -10,9 +10,10 @@ from advsieve.bm3d.backends import choose_backend
 from advsieve.bm3d.definition import candidate_images
 from advsieve.bm3d.pipeline import candidate_planes, channel_changes
 from advsieve.bm3d.profile import profile_named
-from advsieve.classify import batch_size_for, device_of, predict
 from advsieve.errors import InputError
 from advsieve.images import as_images, as_labels
+from advsieve.nets.adapter import predict
+from advsieve.ops.devices import batch_size_for, device_of
 
 PAPER_GRID = tuple(step / 8 for step in range(9))
 MAX_CANDIDATES = 2**15
@@ -74,12 +75,14 @@ def search(
     levels, choices = (table.to(device) for table in candidate_grid(grid, channels))
     recipes = candidate_planes(choices, len(levels))
     at_once = max(1, _PLANE_PIXELS_AT_ONCE // ((int(recipes.max()) + 1) * height * width))
+    # Each level of the luminance is matched by itself, as one image of a batch is.
+    steps = choose_backend(backend, clean[:0].to(device))
+    at_once = max(1, min(at_once, steps.batch // (len(levels) * height * width)))
 
     found = Choice(clean.new_empty(count, channels), clean.new_empty(count), clean.new_empty(count).bool())
     for start in range(0, count, at_once):
         batch = slice(start, start + at_once)
         originals, images, truth = (tensor[batch].to(device) for tensor in (clean, attacked, labels))
-        steps = choose_backend(backend, images)
         changes = channel_changes(
             images, levels.expand(len(images), channels, -1), profile_named(profile), steps
         )

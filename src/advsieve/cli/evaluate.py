@@ -1,178 +1,168 @@
-"""`evaluate.py`: guard, attacks, one verdict per image, metrics and reports."""
+"""`evaluate.py`: the guard, data and attacks that the settings name, one evaluation, and its report."""
 
 import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from advsieve import bundle
-from advsieve.behaviour import signature_of
-from advsieve.calibration import check_calibration_size
-from advsieve.cli.detector_settings import DetectorSettings
+from advsieve.cli import build
 from advsieve.cli.inputs import LABEL_MEND, named_classifier, open_data
-from advsieve.cli.overrides import refuse_unused, typed
+from advsieve.cli.overrides import chosen, refuse_unused, typed
 from advsieve.cli.session import announce, latest_guard, tracked, typed_command
 from advsieve.cli.settings import EvaluateSettings
-from advsieve.cli.studies import run_leaderboard, run_shuffle_paper
-from advsieve.data.source import UNLABELLED, ImageSet, Source
+from advsieve.data.source import UNLABELLED
 from advsieve.data.splits import Splits
+from advsieve.detectors import Detector, ShuffleDetect
 from advsieve.errors import InputError
-from advsieve.guard import Guard
+from advsieve.guard import saving
+from advsieve.guard.core import Guard
 from advsieve.images import mark_of
-from advsieve.loops.runtime import Runtime, is_main_process
+from advsieve.loops.runtime import Runtime
+from advsieve.loops.sets import FitData
+from advsieve.nets.behaviour import signature_of
 from advsieve.nets.named import is_factory, own_classifier
-from advsieve.report.evaluation import Evaluation
-from advsieve.report.publish import publish_evaluation
-from advsieve.stages.detector import calibrate, detector_name, false_alarm_for, fit_detector, make_detector
-from advsieve.stages.score import chunk_size, judge_guard
-from advsieve.stages.vetting import check_agreement, labels_of, predictions
+from advsieve.pipeline.evaluate import evaluate
+from advsieve.pipeline.fit import FitPlan, calibrate, fit, fit_part
+from advsieve.pipeline.vetting import check_agreement, labels_of, predictions
+from advsieve.purifiers import Purifier
 
 _STRONG, _LOOKED_AT = 0.6, 64
 
 
-def run(values: dict[str, Any], folder: Path) -> None:
-    settings = EvaluateSettings.parse(values)
-    dataset = settings.dataset
-    if {"clean", "worst_case"} & set(settings.suite.attacks):
-        raise InputError("An attack cannot be called clean or worst_case. Give it another name.")
-    attacks = settings.attacks(settings.suite)
-    if settings.shuffle_paper:
-        return run_shuffle_paper(settings, settings.shuffle_paper, folder)
-    guard, to_fit, to_calibrate = _choose_guard(settings)
-    if values["eps"] is None and not typed("dataset.eps") and "eps" in guard.about:
-        settings = settings.model_copy(update={"eps": guard.about["eps"]})
-        attacks = settings.attacks(settings.suite)
-    refuse_unused(_unused(settings, guard, to_fit))
-    if settings.leaderboard:
-        return run_leaderboard(
-            settings, settings.leaderboard, guard.classifier, _open_splits(settings, guard, True), folder
-        )
-    false_alarm = guard.about.get("false_alarm")
-    splits = _open_splits(settings, guard, held_out=to_fit or (to_calibrate and false_alarm is not None))
-    if to_calibrate and false_alarm is not None:
-        check_calibration_size(len(splits.calibration), false_alarm)
-    names, sample = splits.test.names[: settings.limit], splits.test.load(1)
-    guard.check_shape(sample.images)
-    announce(f"Judging {len(names):,} of {len(splits.test):,} test images of {dataset.name}.")
+def run(settings: EvaluateSettings, folder: Path) -> None:
+    build.attacks(settings)
+    settings, guard, wanted = open_guard(settings)
+    dataset, attacks = settings.dataset, build.attacks(settings)
+    refuse_unused(
+        unused_settings(settings, any(each and each.learns_from_attacks for each in wanted.values()))
+    )
+    detector = wanted.get("detector")
+    fits = wanted.get("purifier") or (
+        detector and (detector.learns or detector.published_threshold() is None)
+    )
+    splits = open_guard_splits(settings, guard, bool(fits or settings.false_alarm))
+    test = splits.test.select(range(len(splits.test))[: settings.limit])
 
-    signature = signature_of(guard.classifier, sample.images.shape[1:])
-    with tracked("evaluate", settings, folder, signature) as (runtime, tracker):
-        guard.detector.reseed(settings.seed)
-        _check_folder_labels(runtime, settings, guard, splits.test)
-        if to_fit:
-            defence = splits.defence.load()
-            pairs = defence.images, labels_of(runtime, guard.classifier, defence)
-            lesson = settings.build(settings.attack)
-            fit_detector(runtime, guard.detector, guard.classifier, settings.eps, lesson, pairs)
-        if to_calibrate:
-            clean = sample.rows([]) if false_alarm is None else splits.calibration.load()
-            guard.threshold = calibrate(runtime, guard.detector, clean, false_alarm)
-        chunks = splits.test.chunks(chunk_size(runtime, *sample.images.shape[2:]), settings.limit)
-        labelled = ((each.images, labels_of(runtime, guard.classifier, each)) for each in chunks)
-        judged = judge_guard(runtime, guard, attacks, labelled)
-        if not is_main_process():
-            return
-
-        setup = {
-            "dataset": dataset.name,
-            "detector": detector_name(guard.detector),
-            "detector_options": guard.detector.config,
-            "threshold": guard.threshold,
-            "preprocessing": str(guard.preprocessing),
-            "purifier": guard.purifier is not None,
-            "guard": {
-                key: value for key, value in guard.about.items() if key not in ("fitted_on", "class_names")
-            },
-            "settings": settings.model_dump(mode="json"),
-        }
-        described = {
-            name: each.model_dump(mode="json")
-            | {
-                "targeted": getattr(attacks[name], "targeted", False),
-                "eps": attacks[name].budget.eps,
-                "budget": str(attacks[name].budget),
-            }
-            for name, each in settings.suite.attacks.items()
-        }
-        outcomes = {name: each.outcomes for name, each in judged.items()}
-        examples = {name: (each.examples, each.purified) for name, each in judged.items()}
-        notes = _notes(settings, guard, sample, to_calibrate)
-        if still := [name for name, each in attacks.items() if not each.budget.moves_pixels]:
-            notes.append(f"No pixel could move under {', '.join(still)}: the budget is below one grey level.")
-        reviews = {name: each.review.plain() for name, each in judged.items() if each.review}
-        evaluation = Evaluation(setup, described, names, outcomes, examples, reviews, notes)
-        publish_evaluation(evaluation, typed_command(), folder, tracker)
-
-
-def _choose_guard(settings: EvaluateSettings) -> tuple[Guard, bool, bool]:
-    """The guard, whether its detector is still to be fitted, and whether its threshold is still to be set."""
-    dataset, wanted = settings.dataset, settings.detector
-    if settings.guard is None and dataset.pretrained:
-        classifier = named_classifier(settings.classifier)
-        wanted = wanted or DetectorSettings(name="shuffle")
-        detector = make_detector(wanted.name, classifier, wanted.options)
-        about = {
-            "classifier": getattr(classifier, "config", {}).get("name", settings.classifier.source),
-            "false_alarm": false_alarm_for(detector, settings.false_alarm),
-        }
-        guard = Guard(classifier, detector, -math.inf, about=about)
-        guard.preprocessing = None  # it follows from the settings
-        return guard, detector.learns, True
-
-    source = settings.classifier.source
-    own = own_classifier(source, settings.classifier.model_extra) if source and is_factory(source) else None
-    brought = "a trained guard brings its own classifier, and takes only the code of a network of your own"
-    extra = [] if own is not None else [f"classifier.{key}" for key in settings.classifier.model_extra or ()]
-    refuse_unused(dict.fromkeys(["classifier.mean", "classifier.std", *extra], brought))
-    if settings.classifier.weights or (
-        own is None and (source != dataset.pretrained or typed("classifier.name"))
+    with tracked(settings, folder, signature_of(guard.classifier, test.read([0]).shape[1:])) as (
+        runtime,
+        logs,
     ):
-        raise InputError(
-            "A trained guard brings its own classifier. Pass classifier.weights to train.py instead."
+        announce(runtime, f"Judging {len(test):,} of {len(splits.test):,} test images of {dataset.name}.")
+        _check_folder_labels(runtime, settings, guard, splits)
+        _refit(runtime, settings, guard, wanted, splits)
+        notes = []
+        if dataset.name == "photos" and len(splits.calibration):
+            notes.append(
+                "The threshold was set on crops of six other photos, so its rate may not carry over."
+            )
+        setup = {"dataset": dataset.name, "command": typed_command(), "settings": settings.plain()}
+        evaluation = evaluate(runtime, guard, attacks, test, setup, notes)
+        if runtime.leads:
+            evaluation.publish(folder, logs)
+
+
+def open_guard(settings: EvaluateSettings) -> tuple[EvaluateSettings, Guard, dict[str, Any]]:
+    """The settings with the guard's own ε, the guard, and the parts that are to replace its own."""
+    dataset, network = settings.dataset, settings.classifier
+    configs = {"detector": (settings.detector, Detector), "purifier": (settings.purifier, Purifier)}
+    made = {key: build.part_factory(config, base) for key, (config, base) in configs.items() if config}
+    if settings.guard is None and dataset.pretrained:
+        classifier = named_classifier(network)
+        guard = Guard(classifier, ShuffleDetect(classifier), -math.inf)
+        guard.preprocessing = None  # it follows from the settings
+        guard.provenance.findings["classifier"] = getattr(classifier, "config", {}).get(
+            "name", network.source
         )
+        wanted: dict[str, Any] = {"detector": guard.detector}
+    else:
+        guard, wanted = _saved_guard(settings, {key: each.func for key, each in made.items()}), {}
+    for key, each in made.items():
+        kept = getattr(guard, key)
+        # The class alone names the guard's own part.
+        if (
+            key not in wanted
+            and type(kept) is each.func
+            and key in saving.own_parts(guard)
+            and not each.keywords
+        ):
+            continue
+        other = build.part(*configs[key], guard.classifier)  # type: ignore[arg-type]
+        if key in wanted or type(kept) is not each.func or other.config != kept.config:
+            wanted[key] = other
+    if chosen("purifier") == "none":
+        wanted["purifier"] = None
+    if settings.eps is None and not typed("dataset.eps"):
+        settings = settings.model_copy(update={"eps": guard.provenance.eps})
+    return settings, guard, wanted
+
+
+def _saved_guard(settings: EvaluateSettings, classes: dict[str, Any]) -> Guard:
+    dataset, network, own = settings.dataset, settings.classifier, None
+    unused = ["classifier.mean", "classifier.std", "classifier.weights", "classifier.training"]
+    if network.source and is_factory(network.source):
+        own = own_classifier(network.source, network.model_extra)
+    else:
+        unused.append("classifier.")
+    refuse_unused(
+        dict.fromkeys(unused, "a trained guard brings its own classifier, and takes only the code of yours")
+    )
     folder = settings.guard or latest_guard(dataset.name, settings.data_dir)
-    guard = bundle.load(folder, own)
-    announce(f"Guard: {folder}")
-    guard.about["folder"] = str(folder)
-    if dataset.part_of and guard.about.get("dataset") == dataset.part_of:
+    guard = saving.load(folder, own, **classes)
+    guard.provenance.findings["folder"] = str(folder)
+    if dataset.part_of and guard.provenance.dataset == dataset.part_of:
         raise InputError(
             f"This guard was trained on {dataset.part_of}, which includes the test images of {dataset.name}. "
             f"Use dataset={dataset.part_of}."
         )
-    detector = (
-        guard.detector if wanted is None else make_detector(wanted.name, guard.classifier, wanted.options)
-    )
-    if type(detector) is type(guard.detector) and detector.config == guard.detector.config:
-        if settings.false_alarm is not None:
-            guard.about["false_alarm"] = settings.false_alarm
-        return guard, False, settings.false_alarm is not None
-    guard.detector, guard.about["false_alarm"] = detector, false_alarm_for(detector, settings.false_alarm)
-    return guard, detector.learns, True
+    return guard
 
 
-def _open_splits(settings: EvaluateSettings, guard: Guard, held_out: bool) -> Splits:
-    dataset = settings.dataset
+def _refit(
+    runtime: Runtime, settings: EvaluateSettings, guard: Guard, wanted: dict[str, Any], splits: Splits
+) -> None:
+    """Put the wanted parts and rate into the guard. Its files stay as they are."""
+    attack, rate = build.chosen_attack(settings), settings.false_alarm
+    if detector := wanted.get("detector"):
+        plan = FitPlan(detector, settings.linf, rate, attack=attack)
+        fitted = fit(runtime, guard.classifier, None, plan, splits.defence.load(), splits.calibration.load())
+        guard.detector, guard.threshold, guard.provenance.false_alarm = detector, fitted.threshold, plan.rate
+    elif rate:
+        guard.threshold = calibrate(runtime, guard.detector, splits.calibration.load(), rate)
+        guard.provenance.false_alarm = rate
+    if "purifier" in wanted:
+        # The recovery classifier was tuned to another purifier's images.
+        guard.purifier, guard.recovery = wanted["purifier"], None
+        guard.provenance.findings.pop("lambda_choices", None)
+    if purifier := wanted.get("purifier"):
+        pairs = (defence := splits.defence.load()).images, labels_of(runtime, guard.classifier, defence)
+        fit_part(purifier, FitData(runtime, guard.classifier, pairs, settings.linf, attack))
+
+
+def open_guard_splits(settings: EvaluateSettings, guard: Guard, held_out: bool) -> Splits:
+    """Without `held_out`, the defence and calibration splits may be empty."""
+    dataset, made = settings.dataset, guard.provenance
     asked = sizes = {"defence": dataset.defence, "calibration": dataset.calibration}
-    if guard.about.get("dataset") == dataset.name:
-        # Other sizes than the guard's own would reach into the images that trained its classifier.
-        sizes = {name: guard.about["splits"][name] for name in asked}
+    if at_home := made.dataset == dataset.name:
+        sizes = {name: (made.splits or asked)[name] for name in asked}
         why = "a guard's own splits can be cut down, but not enlarged"
         refuse_unused({f"dataset.{name}": why for name in asked if asked[name] > sizes[name]})
     # A guard that was fitted on ImageNet photos must not be tested on them.
-    held_out |= dataset.name == guard.about.get("dataset") == "imagenet"
-    wanted = [size * held_out for size in sizes.values()]
-    splits, guard.preprocessing, _ = open_data(settings, guard.classifier, wanted, guard)
-    seen, test = set(guard.about.get("fitted_on", ())), splits.test
+    held_out |= at_home and dataset.name == "imagenet"
+    splits, guard.preprocessing, _ = open_data(
+        settings, guard.classifier, [size * held_out for size in sizes.values()], guard
+    )
+    seen, test = set() if at_home else set(made.fitted_on), splits.test
     if dataset.name == "imagenet":
         # Its files can repeat a picture under another name.
         seen |= {
-            mark_of(image) for each in (splits.defence, splits.calibration) for image in each.load().images
+            *made.fitted_on,
+            *(
+                mark_of(image)
+                for each in (splits.defence, splits.calibration)
+                for image in each.load().images
+            ),
         }
-    if (
-        seen
-        and dataset.name != "folder"
-        and (dataset.name == "imagenet" or dataset.name != guard.about.get("dataset"))
-    ):
+    if seen and dataset.name != "folder":
         test = test.unseen(seen, settings.limit)
     if not len(test):
         raise InputError("The guard was fitted on all of these pictures. Give data_dir a folder of others.")
@@ -184,43 +174,20 @@ def _open_splits(settings: EvaluateSettings, guard: Guard, held_out: bool) -> Sp
     return replace(splits, test=test, **fewer)
 
 
-def _unused(settings: EvaluateSettings, guard: Guard, to_fit: bool) -> dict[str, str]:
-    unused, attacks = {}, list(settings.suite.attacks.values())
-    if settings.leaderboard:
-        unused["detector"] = "the leaderboard has its own, under leaderboard.detectors"
-    if settings.leaderboard or (to_fit and guard.detector.learns_from_attacks):
-        attacks.append(settings.attack)
-    else:
-        unused["attack"] = (
-            "it is what a detector learns from, and none does here; suite= chooses what to test"
-        )
-    if not any(each.norm == "l2" and getattr(each, "eps", None) is None for each in attacks):
+def unused_settings(settings: EvaluateSettings, learning: bool) -> dict[str, str]:
+    unused, attacks = {}, [*settings.suite.attacks.values(), *[settings.attack] * learning]
+    if not learning:
+        unused["attack"] = "it is what a part learns from, and none does here; suite= chooses what to test"
+    if not any(each.norm == "l2" and each.eps is None for each in attacks):
         unused["eps_l2"] = "no attack of this suite takes its L2 budget from there"
     return unused
 
 
-def _check_folder_labels(runtime: Runtime, settings: EvaluateSettings, guard: Guard, test: Source) -> None:
+def _check_folder_labels(runtime: Runtime, settings: EvaluateSettings, guard: Guard, splits: Splits) -> None:
     """A classifier that was weak from the start may be weak on a folder too."""
-    strong = (guard.about.get("accuracy", {}).get("value") or 1) > _STRONG
-    if settings.dataset.name == "folder" and strong and (test.labels != UNLABELLED).all():
-        some = test.load(_LOOKED_AT)
+    strong = ((guard.provenance.accuracy or {}).get("value") or 1) > _STRONG
+    if settings.dataset.name == "folder" and strong and (splits.test.labels != UNLABELLED).all():
+        some = splits.test.load(_LOOKED_AT)
         check_agreement(
             some.labels, predictions(runtime, guard.classifier, some), LABEL_MEND, only_if_sure=True
         )
-
-
-def _notes(settings: EvaluateSettings, guard: Guard, test: ImageSet, calibrated_here: bool) -> list[str]:
-    notes = []
-    if (test.labels == UNLABELLED).all():
-        notes.append(
-            "These images are model-labelled, so the bare accuracy on clean ones is 100% by construction."
-        )
-    if guard.about.get("false_alarm") is None:
-        notes.append("The threshold is the paper's rule, and is not calibrated.")
-    elif calibrated_here and settings.dataset.name == "photos":
-        notes.append(
-            "The threshold was set on crops of six other photos, so its false-alarm rate may not carry over."
-        )
-    if guard.purifier is None:
-        notes.append("This guard has no purifier, so flagged images keep the bare classifier's label.")
-    return notes

@@ -2,26 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import nn
 
-from advsieve.behaviour import class_count
-from advsieve.calibration import images_needed
-from advsieve.classify import in_eval_mode, predict
+from advsieve.cli.build import factory, instantiated
 from advsieve.cli.overrides import refuse_unused, typed
-from advsieve.cli.settings import GivenClassifier, Settings
+from advsieve.cli.settings import ClassifierSettings, Settings
 from advsieve.data.folder import PictureFolder, with_labels
 from advsieve.data.imagenet import imagenet_names
 from advsieve.data.locate import reading
+from advsieve.data.source import Source
 from advsieve.data.splits import Splits, folder_splits, open_splits
 from advsieve.errors import InputError
-from advsieve.guard import Guard
-from advsieve.nets.named import load_classifier
+from advsieve.guard.calibration import DEFAULT_FALSE_ALARM, images_needed
+from advsieve.guard.core import Guard
+from advsieve.guard.provenance import Provenance
+from advsieve.nets.adapter import predict
+from advsieve.nets.behaviour import class_count
+from advsieve.nets.checkpoints import load_weights
+from advsieve.nets.named import load_classifier, with_classes
 from advsieve.nets.pretrained import Normalised
-from advsieve.pictures.choice import choose_preprocessing, own_preprocessing
+from advsieve.ops.devices import in_eval_mode
+from advsieve.pictures.choice import Size, choose_preprocessing, own_preprocessing
 from advsieve.pictures.preprocessing import Preprocessing
-from advsieve.stages.detector import DEFAULT_FALSE_ALARM
+from advsieve.training.fit import seeded
 
 PHOTO_SETS = ("photos", "imagenet")
 LABEL_MEND = (
@@ -30,13 +36,54 @@ LABEL_MEND = (
 )
 
 
-def named_classifier(wanted: GivenClassifier) -> nn.Module:
+def open_classifier_and_data(settings: Settings) -> tuple[nn.Module, Splits, Preprocessing, Sequence[str]]:
+    """The classifier before any training, then what `open_data` gives."""
+    wanted, dataset = settings.classifier, settings.dataset
+    built_in = wanted.source is None and wanted.training and not wanted.finetune
+    given = None if built_in else seeded(lambda: named_classifier(wanted), settings.seed)
+    splits, preprocessing, names = open_data(settings, given, (dataset.defence, dataset.calibration))
+    classes = dataset.classes or len(names)
+    if wanted.recipe and not (len(splits.train) and classes):
+        raise InputError(
+            f"dataset={dataset.name} has no labelled images to train on. Use classifier=as_is, and name one."
+        )
+    if given is None:
+        return _convnet(wanted, preprocessing.shape, classes, settings.seed), splits, preprocessing, names
+    if wanted.recipe and class_count(given, preprocessing.shape) != classes:
+        given = seeded(partial(with_classes, given, classes), settings.seed)
+    return given, splits, preprocessing, names
+
+
+def _convnet(wanted: ClassifierSettings, shape: Sequence[int], classes: int, seed: int) -> nn.Module:
+    refuse_unused(
+        dict.fromkeys(["classifier.mean", "classifier.std"], "the built-in network normalises for itself")
+    )
+    make = factory({"_target_": "advsieve.nets.convnet:ConvNet", **(wanted.model_extra or {})})
+    if not (widths := make.keywords.get("widths")) or min(widths) < 1 or min(shape[1:]) >> len(widths) == 0:
+        raise InputError("classifier.widths must be positive, and few enough for each to halve the image.")
+    network = seeded(lambda: make(shape[0], classes), seed)
+    if wanted.weights is not None:
+        load_weights(network, wanted.weights)
+    return network.eval()
+
+
+def own_arguments(wanted: ClassifierSettings) -> dict[str, Any]:
+    """A recipe's file also describes the built-in network, which is nothing to the user's own."""
+    built_in = ("widths", "contrast") if wanted.training else ()
+    return {
+        key: each
+        for key, each in (wanted.model_extra or {}).items()
+        if key not in built_in or typed(f"classifier.{key}")
+    }
+
+
+def named_classifier(wanted: ClassifierSettings) -> nn.Module:
     if wanted.source is None:
         raise InputError(
             "Name the classifier: classifier.name=NAME for timm, torchvision/NAME, OWNER/NAME for Hugging "
             "Face, or module:factory for your own."
         )
-    network = load_classifier(wanted.source, wanted.weights, **wanted.model_extra or {})
+    network = load_classifier(wanted.source, wanted.weights, **instantiated(own_arguments(wanted)))
     if not (wanted.mean or wanted.std):
         return network
     normalised = network if isinstance(network, Normalised) else Normalised(network)
@@ -54,37 +101,45 @@ def open_data(
 
     A `guard` that exists already has the last two.
     """
-    dataset, about = settings.dataset, {} if guard is None else guard.about
-    own_names = classifier.class_names if isinstance(classifier, Normalised) else ()
-    names = dataset.class_names or about.get("class_names") or own_names
-    if dataset.name not in ("folder", *PHOTO_SETS):
-        fixed = f"the images of {dataset.name} come at one size, with their labels"
-        refuse_unused(dict.fromkeys(["dataset.size", "dataset.channels", "dataset.labelled"], fixed))
+    dataset, made = settings.dataset, Provenance() if guard is None else guard.provenance
+    training = guard is None and settings.classifier.recipe is not None
+    own_names = classifier.class_names if isinstance(classifier, Normalised) and not training else ()
+    names, network = (
+        dataset.class_names or made.class_names or own_names,
+        nn.Identity() if classifier is None else classifier,
+    )
+    if dataset.name == "folder":
+        return _open_folder(settings, network, sizes, guard, names, training)
+    if dataset.name in PHOTO_SETS:
+        preprocessing = _preprocessing(settings, network, set(), guard)
+        splits = open_splits(dataset.name, settings.data_dir, sizes[0], sizes[1], preprocessing)
+    else:
         splits = open_splits(dataset.name, settings.data_dir, sizes[0], sizes[1])
         shape = tuple(splits.test.read([0]).shape[1:])
-        return (
-            splits,
-            _preprocessing(settings, nn.Identity(), {shape}, guard),
-            names or splits.test.class_names,
-        )
-    if classifier is None:
-        raise InputError(f"dataset={dataset.name} needs a classifier that is trained already.")
-    if dataset.name in PHOTO_SETS:
-        preprocessing = _preprocessing(settings, classifier, set(), guard)
-        class_count(classifier, preprocessing.shape)
-        splits = open_splits(dataset.name, settings.data_dir, sizes[0], sizes[1], preprocessing)
-        if not dataset.labelled:
-            splits = Splits(*(each.unlabelled() for each in vars(splits).values()))
-        return splits, preprocessing, names or splits.test.class_names
+        preprocessing = _preprocessing(settings, network, {shape}, guard, shape[1:])
+        if shape != preprocessing.shape and (guard is None or made.dataset == dataset.name):
+            splits = splits.each(lambda source: source.through(preprocessing))
+    splits = splits if dataset.labelled else splits.each(Source.unlabelled)
+    return splits, preprocessing, names or splits.test.class_names
 
+
+def _open_folder(
+    settings: Settings,
+    classifier: nn.Module,
+    sizes: Sequence[int],
+    guard: Guard | None,
+    names: Sequence[str],
+    training: bool,
+) -> tuple[Splits, Preprocessing, Sequence[str]]:
+    dataset = settings.dataset
     if settings.data_dir is None or not settings.data_dir.exists():
         raise InputError("dataset=folder needs data_dir=FOLDER, a folder of pictures that exists.")
     with reading("the pictures", settings.data_dir):
         folder = PictureFolder(settings.data_dir)
         preprocessing = _preprocessing(settings, classifier, folder.shapes(), guard)
-        classes = class_count(classifier, preprocessing.shape)
-        source, seen = folder.source(preprocessing, set(about.get("fitted_on", ())))
-    if len(dataset.class_names) not in (0, classes):
+        classes = None if training else class_count(classifier, preprocessing.shape)
+        source, seen = folder.source(preprocessing, set(guard.provenance.fitted_on if guard else ()))
+    if classes and len(dataset.class_names) not in (0, classes):
         raise InputError(
             f"dataset.class_names has {len(dataset.class_names)} names, and the classifier {classes} "
             "classes. List them all, in its order."
@@ -95,21 +150,25 @@ def open_data(
     if not names and classes == 1000 and own_preprocessing(classifier):
         names = imagenet_names()
     fewest = images_needed(settings.false_alarm or DEFAULT_FALSE_ALARM)
-    return folder_splits(source, seen, sizes[0], sizes[1], fewest), preprocessing, names
+    return folder_splits(source, seen, sizes[0], sizes[1], fewest, training), preprocessing, names
 
 
 def _preprocessing(
-    settings: Settings, classifier: nn.Module, shapes: set[tuple[int, ...]], guard: Guard | None
+    settings: Settings,
+    classifier: nn.Module,
+    shapes: set[tuple[int, ...]],
+    guard: Guard | None,
+    size: Size = None,
 ) -> Preprocessing:
     dataset, stored = settings.dataset, None if guard is None else guard.preprocessing
     if stored is None:
-        steps = dataset.size, dataset.resize, dataset.interpolation, dataset.channels
+        steps = dataset.size or size, dataset.resize, dataset.interpolation, dataset.channels
         return choose_preprocessing(classifier, shapes, *steps)
     asked: dict[str, Any] = {
         key: getattr(dataset, key) for key in ("resize", "interpolation") if typed(f"dataset.{key}")
     }
-    size = (dataset.size,) * 2 if isinstance(dataset.size, int) else dataset.size or stored.shape[1:]
-    shape = (dataset.channels or stored.shape[0], *size)
+    sides = (dataset.size,) * 2 if isinstance(dataset.size, int) else dataset.size or stored.shape[1:]
+    shape = (dataset.channels or stored.shape[0], *sides)
     if shape != stored.shape or (stored.resize and any(getattr(stored, key) != asked[key] for key in asked)):
         raise InputError(
             f"This guard's pictures are {stored}, and its threshold holds only for those. Leave "

@@ -2,10 +2,10 @@
 
 import argparse
 import difflib
+import pkgutil
 import re
 import sys
 from collections.abc import Iterator
-from importlib import import_module
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -18,10 +18,13 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from advsieve.cli.main import stop
+from advsieve.cli.runs import check_unused
+from advsieve.cli.settings import parse
 from advsieve.errors import InputError
 from advsieve.files import write_atomically
+from advsieve.guard.manifest import read_manifest
 
-_CONFIG = "advsieve.conf"
+CONFIG = "advsieve.conf"
 # Either command runs these. The NSS paper's has networks to train, and the others do not.
 _STUDIES = {"nss_paper": "train", "shuffle_paper": "evaluate", "leaderboard": "evaluate"}
 _PATH_KEYS = ("data_dir", "output_dir", "guard", "classifier.weights")
@@ -47,17 +50,17 @@ def run_with_hydra(command: str, arguments: list[str]) -> None:
         _check(command, settings, own.config_dir)
     typed = sys.argv
 
-    @hydra.main(config_path=f"pkg://{_CONFIG}", config_name=command, version_base="1.3")
+    @hydra.main(config_path=f"pkg://{CONFIG}", config_name=command, version_base="1.3")
     def job(config: DictConfig) -> None:
         # Lightning starts the other processes with the command as it was typed.
         sys.argv = typed
         try:
-            values = OmegaConf.to_container(config, resolve=True)
-            folder = Path(HydraConfig.get().runtime.output_dir)
+            values: Any = OmegaConf.to_container(config, resolve=True)
+            settings, folder = parse(command, values), Path(HydraConfig.get().runtime.output_dir)
             if command == "train":
-                import_module("advsieve.cli.runs").check_unused(folder, values)
+                check_unused(folder, settings)
             _keep_config(config, folder / ".hydra")
-            import_module(f"advsieve.cli.{command}").run(values, folder)
+            pkgutil.resolve_name(settings.job)(settings, folder)
         except (InputError, OSError) as error:
             stop(error)
         except RuntimeError as error:
@@ -100,10 +103,8 @@ def _dataset_of_guard(arguments: list[str]) -> list[str]:
         or not (folder := _check("evaluate", [by_key["guard"]]).guard)
     ):
         return []
-    from advsieve.bundle import read_manifest
-
     dataset = read_manifest(str(folder)).get("about", {}).get("dataset")
-    if dataset not in _options("dataset"):
+    if dataset not in options_of("dataset"):
         raise InputError(
             f"The guard in {folder} names no data set. Say which to judge it on with dataset=NAME."
         )
@@ -114,7 +115,7 @@ def _check(command: str, arguments: list[str], own: Path | None = None) -> DictC
     """Compose the config once, to explain a mistake before Hydra suggests adding the mistyped key."""
     pairs = [argument.partition("=") for argument in arguments]
     search = [f"hydra.searchpath=[{_quoted(own.resolve())}]"] if own else []
-    with hydra.initialize_config_module(_CONFIG, version_base="1.3"):
+    with hydra.initialize_config_module(CONFIG, version_base="1.3"):
         choices = hydra.compose(command, return_hydra_config=True).hydra.runtime.choices
         groups = [name for name in choices if name.isidentifier()]
         for key, equals, value in pairs:
@@ -122,7 +123,7 @@ def _check(command: str, arguments: list[str], own: Path | None = None) -> DictC
                 raise InputError(
                     f"Cannot read {key!r}. Write each setting as KEY=VALUE, with no spaces around the =."
                 )
-            if key in groups and value not in (options := _options(key, own)):
+            if key in groups and value not in (options := options_of(key, own)):
                 raise InputError(f"There is no {key} {value!r}. Choose from: {', '.join(options)}.")
         try:
             config = hydra.compose(command, search + arguments)
@@ -149,15 +150,15 @@ def _check(command: str, arguments: list[str], own: Path | None = None) -> DictC
 
 
 def _suggestion(key: str, known: list[str]) -> str:
-    if key.startswith("detector.") and "detector.name" not in known:
+    if key.startswith("detector.") and "detector._target_" not in known:
         return "Name the detector too, as in detector=shuffle."
     close = difflib.get_close_matches(key, known, 1) or [name for name in known if name.endswith(f".{key}")]
     return f"Did you mean {close[0]}?" if close else "Add --help to see them all."
 
 
-def _options(group: str, own: Path | None = None) -> list[str]:
+def options_of(group: str, own: Path | None = None) -> list[str]:
     added = own.glob(f"{group}/*") if own else ()
-    names = {entry.name for entry in (*(files(_CONFIG) / group).iterdir(), *added)}
+    names = {entry.name for entry in (*(files(CONFIG) / group).iterdir(), *added)}
     return sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
 
 

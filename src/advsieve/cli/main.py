@@ -44,6 +44,10 @@ def parser() -> argparse.ArgumentParser:
         each.add_argument(
             "--classifier", metavar="MODULE:FACTORY", help="makes your own network, if the guard has one"
         )
+        for part in ("detector", "purifier"):
+            each.add_argument(
+                f"--{part}", metavar="MODULE:CLASS", help=f"your own {part}, if the guard has one"
+            )
 
     cache = commands.add_parser("cache", help="show the size of the stage cache")
     cache.add_argument("--clear", action="store_true", help="empty it; guards and downloaded data stay")

@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from advsieve import bundle
 from advsieve.data.tree import files_under
 from advsieve.errors import InputError
-from advsieve.guard import Guard
-from advsieve.nets.named import own_classifier
+from advsieve.guard.core import Guard
+from advsieve.guard.saving import own_parts
+from advsieve.nets.named import imported, own_classifier
 from advsieve.pictures.decode import is_picture
 
 UNREADABLE = 3
@@ -48,7 +48,14 @@ def find_files(paths: Sequence[Path], own: Path | None = None) -> dict[Path, Pat
 
 
 def open_guard(options: Namespace) -> Guard:
-    guard = bundle.load(options.guard, own_classifier(options.classifier) if options.classifier else None)
+    classes = {key: imported(name) for key in ("detector", "purifier") if (name := getattr(options, key))}
+    guard = Guard.load(
+        options.guard, own_classifier(options.classifier) if options.classifier else None, **classes
+    )
+    if unused := classes.keys() - own_parts(guard).keys():
+        raise InputError(
+            f"--{min(unused)} would have no effect: this guard has none of your own. Leave it out."
+        )
     return guard.to("cuda" if torch.cuda.is_available() else "cpu")
 
 

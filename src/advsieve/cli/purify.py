@@ -16,19 +16,19 @@ from advsieve.bm3d.denoise import denoise
 from advsieve.bm3d.profile import LAMBDA_PER_SIGMA
 from advsieve.bm3d.strength import thresholds
 from advsieve.cli.pictures import UNREADABLE, find_files, open_guard, printable, progress
-from advsieve.cli.section import fraction
+from advsieve.cli.settings import fraction
 from advsieve.errors import InputError
 from advsieve.files import write_atomically
-from advsieve.ops.colour import to_grey
+from advsieve.ops.devices import device_of
 from advsieve.pictures.copies import Frame, Original, encode_copy, is_copy, read_original
-from advsieve.purifiers.adaptive_bm3d import AdaptiveBm3d
+from advsieve.purifiers import Purifier
 
 _VALUES_AT_ONCE = 2**20
 # Each write waits for the disk, and these wait together.
 _WRITERS = 8
 _LOSSY = ("JPEG", "MPO", "WEBP", "AVIF", "HEIF")
 
-# From images to the filtered ones, and their N×C thresholds.
+# From images to the filtered ones, and their N×C thresholds where those are known.
 Filter = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
@@ -107,8 +107,8 @@ def _filtered(
 
 def _purifier(options: Namespace) -> Filter:
     if options.guard is None:
-        if options.classifier:
-            raise InputError("--classifier has no effect without --guard. Give both, or neither.")
+        if options.classifier or options.detector or options.purifier:
+            raise InputError("Code of your own has no effect without --guard. Give both, or neither.")
         try:
             sigma = options.sigma if options.sigma == "auto" else fraction(options.sigma)
         except ValueError as error:
@@ -116,17 +116,10 @@ def _purifier(options: Namespace) -> Filter:
         thresholds(torch.rand(1, 1, 8, 8), None, sigma)  # refuses a bad level before any file is read
         return lambda images: (denoise(images, lam := thresholds(images, None, sigma)), lam)
     guard = open_guard(options)
-    if not isinstance(purifier := guard.purifier, AdaptiveBm3d):
+    if not isinstance(purifier := guard.purifier, Purifier):
         raise InputError(f"The guard in {options.guard} has no purifier. Use --sigma instead.")
-    channels, gain = (guard.image_shape or [3])[0], guard.about.get("file_gain", 1)
-
-    def purified(images: Tensor) -> tuple[Tensor, Tensor]:
-        # A grey guard's one λ serves every channel of a colour picture, and the other way round.
-        seen = torch.stack([*map(to_grey, images)]) if channels == 1 else images.expand(-1, 3, -1, -1)
-        lam = gain * purifier.thresholds(seen)[:, : images.shape[1]]
-        return purifier.apply_thresholds(images, lam), lam
-
-    return purified
+    device = device_of(guard, torch.device("cpu"))
+    return lambda images: (purifier.of_files(images.to(device)).cpu(), torch.zeros(len(images), 1))
 
 
 def _real(path: Path) -> Path:

@@ -11,11 +11,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from advsieve.classify import NO_LABEL
 from advsieve.cli.pictures import UNREADABLE, find_files, open_guard, printable, progress
 from advsieve.errors import InputError
 from advsieve.files import replacing
-from advsieve.guard import Guard, Judgement
+from advsieve.guard.core import Guard, Judgement
+from advsieve.nets.adapter import NO_LABEL
 from advsieve.pictures.views import Views, in_groups, views_of
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", " ")
@@ -54,7 +54,7 @@ def run(options: Namespace) -> int:
 
 def scan(guard: Guard, paths: Sequence[Path]) -> Iterator[list[Row]]:
     """Rows in order, a batch at a time."""
-    names, files = guard.about.get("class_names") or [], map(str, paths)
+    names, files = guard.provenance.class_names, map(str, paths)
     groups: Iterator[list[Views | str]] = in_groups(_read(guard, path) for path in paths)
     for group in groups:
         judged = iter(_judged(guard, [each for each in group if isinstance(each, Views)]))

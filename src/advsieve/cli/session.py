@@ -5,39 +5,59 @@ import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from torch import Tensor
 
-from advsieve.bundle import MANIFEST
+from advsieve.cli.build import instantiated
+from advsieve.cli.overrides import refuse_unused
 from advsieve.cli.settings import Settings
 from advsieve.errors import InputError
 from advsieve.files import cache_folder, write_atomically
-from advsieve.loops.runtime import Runtime, is_main_process
-from advsieve.report.tracker import Tracker
-from advsieve.report.wandb_run import WandbRun
-from advsieve.store import Store, fingerprint
+from advsieve.guard.manifest import MANIFEST
+from advsieve.loops.runtime import Runtime
+from advsieve.loops.store import Store, fingerprint
+from advsieve.report.logs import Logs
 
 _PLAIN_PATH = re.compile(r"='([\w/.-]+)'$")
 
 
+def runtime_of(settings: Settings) -> Runtime:
+    trainer = settings.trainer
+    refuse_unused(
+        dict.fromkeys(
+            ["trainer.limit_test_batches", "trainer.inference_mode"],
+            "the evaluation loop sets it; see limit=",
+        )
+    )
+    own = (trainer.model_extra or {}) | {"callbacks": list(settings.callbacks.values())}
+
+    def options() -> dict[str, Any]:
+        return instantiated(own) | {"devices": trainer.devices, "num_nodes": trainer.num_nodes}
+
+    return Runtime(
+        instantiated(trainer.accelerator), options, own, trainer.precision, trainer.progress, settings.seed
+    )
+
+
 @contextmanager
 def tracked(
-    job: str, settings: Settings, folder: Path, signature: Tensor | None = None
-) -> Iterator[tuple[Runtime, Tracker]]:
+    settings: Settings, folder: Path, signature: Tensor | None = None
+) -> Iterator[tuple[Runtime, Logs]]:
     """`signature` is what a given classifier computes. No cached result is shared with one that differs."""
-    logger, wandb = settings.logger, None
-    if is_main_process() and logger.name == "wandb" and logger.mode != "disabled":
-        wandb = WandbRun(
-            folder, job, settings.model_dump(mode="json"), logger.mode, logger.project, logger.entity
-        )
-    with Tracker(folder if is_main_process() else None, wandb) as tracker:
-        store = Store(cache_folder() / "stages", signature)
-        yield (
-            Runtime(**settings.trainer.model_dump(), seed=settings.seed, store=store, log=tracker.metrics),
-            tracker,
-        )
+    runtime, job = runtime_of(settings), HydraConfig.get().job.config_name or ""
+    with Logs(
+        folder if runtime.leads else None, job, settings.plain(), **settings.logger.model_dump()
+    ) as logs:
+        yield replace(runtime, store=Store(cache_folder() / "stages", signature), loggers=logs.loggers), logs
+
+
+def announce(runtime: Runtime, message: str) -> None:
+    if runtime.leads:
+        print(message, flush=True)
 
 
 def typed_command() -> str:
@@ -47,11 +67,6 @@ def typed_command() -> str:
     return shlex.join(
         ["advsieve", hydra.job.config_name or "", *(_PLAIN_PATH.sub(r"=\1", each) for each in kept)]
     )
-
-
-def announce(message: str) -> None:
-    if is_main_process():
-        print(message, flush=True)
 
 
 def _latest_record(dataset: str) -> Path:

@@ -1,40 +1,70 @@
-"""The composed config, checked and typed. An unknown key is an error, even one added with `+`."""
+"""The composed config, checked and typed without loading torch. An unknown key is an error, even with `+`."""
 
+import ast
+import difflib
 from collections.abc import Sequence
-from dataclasses import replace
+from fractions import Fraction
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     StringConstraints,
+    TypeAdapter,
     ValidationError,
     field_validator,
     model_validator,
 )
 
-from advsieve.adaptive.plan import Adaptive
-from advsieve.attacks.base import Attack
-from advsieve.attacks.budget import Budget, check_eps
-from advsieve.calibration import images_needed
-from advsieve.cli.attack_settings import AttackSettings, AuditSettings
-from advsieve.cli.detector_settings import DetectorSettings
-from advsieve.cli.section import Number, Section, UserPath
-from advsieve.errors import InputError
-from advsieve.loops.hardening import Hardening
-from advsieve.loops.training import Recipe
-from advsieve.stages.labels import PurifierPlan
-from advsieve.stages.recovery import RecoveryPlan
-from advsieve.stages.regressor import RegressorPlan
-from advsieve.studies.leaderboard import LeaderboardPlan
-from advsieve.studies.nss_paper import NssPlan
-from advsieve.studies.shuffle_paper import ShufflePlan
+from advsieve.errors import InputError, check_eps, check_rate
+from advsieve.training.recipe import Hardening, Recipe, RecoveryPlan, RegressorPlan
 
-AttackName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z]\w*$")]
+
+def fraction(value: Any) -> float:
+    """Hydra hands `8/255` over as text."""
+    try:
+        return float(Fraction(str(value).replace(" ", "")))
+    except (ValueError, ZeroDivisionError, OverflowError):
+        raise ValueError("it must be a number or a fraction, such as 0.02 or 8/255") from None
+
+
+Number = Annotated[float, BeforeValidator(fraction)]
+UserPath = Annotated[Path, BeforeValidator(lambda value: Path(str(value)).expanduser())]
+Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z]\w*$")]
+# A `_target_` and its arguments, which are checked when it is built.
+Built = dict[str, Any]
+_STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
+_BRANCHES = ("bool", "int", "float", "str")
+
+
+def converted(kind: Any, value: Any, key: str = "") -> Any:
+    """`value` as that type, or one line on what is wrong with the setting `key`."""
+    try:
+        # In a list, since only then does the config reach a dataclass.
+        return TypeAdapter(list[kind], config=_STRICT).validate_python([value])[0]
+    except ValidationError as error:
+        problem = error.errors()[0]
+    # Pydantic also names the branch of a union, which is no key.
+    path = [str(each) for each in problem["loc"] if str(each).isidentifier() and str(each) not in _BRANCHES]
+    key, cause = ".".join(filter(None, [key, *path])), problem.get("ctx", {}).get("error", problem["msg"])
+    if isinstance(cause, InputError):
+        raise InputError(f"{key}: {cause}" if key else str(cause))
+    if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+        raise InputError(f"There is no setting {key!r}. Add --help to see them all.")
+    if problem["type"] == "missing":
+        raise InputError(f"These choices leave {key} without a value. Add +{key}=VALUE, or change them.")
+    raise InputError(f"Cannot use {key}={problem['input']}: {str(cause)[0].lower()}{str(cause)[1:]}.")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
 class DatasetSettings(Section):
@@ -66,11 +96,35 @@ class DatasetSettings(Section):
 
 
 class TrainerSettings(Section):
-    accelerator: Literal["auto", "cpu", "cuda", "gpu"]
-    devices: PositiveInt
+    """Other keys are those of Lightning's Trainer."""
+
+    model_config = ConfigDict(extra="allow")
+    accelerator: Literal["auto", "cpu", "cuda", "gpu"] | Built
+    devices: PositiveInt | Literal["auto", -1] | list[NonNegativeInt]
     num_nodes: PositiveInt
-    precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed"]
+    precision: str
     progress: bool
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        known = _trainer_keys() if self.model_extra else []
+        for key in set(self.model_extra or ()) - set(known):
+            close = difflib.get_close_matches(key, known, 1)
+            raise InputError(
+                f"Lightning's Trainer has no {key!r}." + "".join(f" Did you mean {each}?" for each in close)
+            )
+        if "true" in self.precision and "32" not in self.precision:
+            raise InputError("A guard keeps its weights in float32. Use a precision such as bf16-mixed.")
+        return self
+
+
+def _trainer_keys() -> list[str]:
+    """From its source, since importing Lightning takes seconds."""
+    source = Path(find_spec("pytorch_lightning").origin).with_name("trainer") / "trainer.py"  # type: ignore[union-attr, arg-type]
+    functions = (
+        each for each in ast.walk(ast.parse(source.read_bytes())) if isinstance(each, ast.FunctionDef)
+    )
+    return [each.arg for each in next(each for each in functions if each.name == "__init__").args.kwonlyargs]
 
 
 class LoggerSettings(Section):
@@ -80,90 +134,37 @@ class LoggerSettings(Section):
     entity: str | None = None
 
 
+class AttackSettings(Section):
+    """Other keys are the attack's own. With no `eps`, the budget is the run's."""
+
+    model_config = ConfigDict(extra="allow")
+    knows: Literal["classifier", "guard"] = "classifier"
+    norm: Literal["linf", "l2", "l1"] = "linf"
+    eps: Number | None = None
+    rounded: bool = True
+
+
 class SuiteSettings(Section):
     # Values that the attacks share by interpolation.
     steps: PositiveInt | None = None
     cw_steps: PositiveInt | None = None
-    attacks: dict[AttackName, Annotated[AttackSettings | AuditSettings, Field(discriminator="knows")]]
-
-
-class Settings(Section):
-    dataset: DatasetSettings
-    attack: AttackSettings
-    trainer: TrainerSettings
-    logger: LoggerSettings
-    data_dir: UserPath | None
-    output_dir: UserPath
-    seed: Annotated[NonNegativeInt, Field(lt=2**63)]
-    eps: Number
-    eps_l2: Number | None
-    false_alarm: Number | None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _default_eps(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return values | {"eps": values["dataset"].get("eps")} if values.get("eps") is None else values
-
-    @model_validator(mode="after")
-    def _check_ranges(self) -> Self:
-        check_eps(self.eps)
-        self.budget("l2")
-        self.build(self.attack)
-        if self.false_alarm is not None:
-            images_needed(self.false_alarm)
-        return self
-
-    def budget(self, norm: Literal["linf", "l2"]) -> Budget:
-        """Unless it is given, the L2 budget is the data set's, scaled as `eps` is."""
-        if norm == "linf":
-            return Budget(norm, self.eps)
-        scale = self.eps / self.dataset.eps if self.dataset.eps else 1.0
-        return Budget(norm, self.dataset.eps_l2 * scale if self.eps_l2 is None else self.eps_l2)
-
-    def build(self, attack: AttackSettings) -> Attack:
-        return attack.build(None if attack.norm == "l1" else self.budget(attack.norm))
-
-    def attacks(self, suite: SuiteSettings) -> dict[str, Attack | Adaptive]:
-        return {
-            name: self.build(each)
-            if isinstance(each, AttackSettings)
-            else Adaptive(self.budget(each.norm), each.effort)
-            for name, each in suite.attacks.items()
-        }
-
-    @classmethod
-    def parse(cls, values: dict[str, Any]) -> Self:
-        try:
-            return cls.model_validate(values)
-        except ValidationError as error:
-            problem = error.errors()[0]
-        key, cause = ".".join(map(str, problem["loc"])), problem.get("ctx", {}).get("error", problem["msg"])
-        if isinstance(cause, InputError):
-            raise InputError(f"{key}: {cause}" if key else str(cause))
-        if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
-            raise InputError(f"There is no setting {key!r}. Add --help to see them all.")
-        if problem["type"] == "missing":
-            raise InputError(f"These choices leave {key} without a value. Add +{key}=VALUE, or change them.")
-        raise InputError(f"Cannot use {key}={problem['input']}: {str(cause)[0].lower()}{str(cause)[1:]}.")
+    attacks: dict[Name, AttackSettings]
 
 
 class ClassifierSettings(Section):
-    widths: Annotated[list[PositiveInt], Field(min_length=1)]
+    """It is trained if it has a `training` recipe and no `weights`, or is to `finetune` those. Other keys
+    are arguments for the user's own network.
+    """
+
+    model_config = ConfigDict(extra="allow", serialize_by_alias=True)
+    name: str | None
+    target: str | None = Field(alias="_target_")
     weights: UserPath | None
-    training: Recipe
-    contrast: Annotated[float, Field(ge=0)] = 0.0
+    mean: list[float] | None
+    std: list[PositiveFloat] | None
+    training: Recipe | None = None
     hardening: Hardening | None = None
-
-
-class GivenClassifier(BaseModel):
-    """Keys other than these are arguments for the user's own factory."""
-
-    model_config = ConfigDict(extra="allow", frozen=True, serialize_by_alias=True)
-    name: str | None = None
-    target: str | None = Field(None, alias="_target_")
-    weights: UserPath | None = None
-    mean: list[float] | None = None
-    std: list[PositiveFloat] | None = None
+    finetune: bool = False
 
     @property
     def source(self) -> str | None:
@@ -171,40 +172,74 @@ class GivenClassifier(BaseModel):
             return self.target or self.name
         return ":".join(self.target.rsplit(".", 1)) if "." in self.target else f"{self.target}:"
 
+    @property
+    def recipe(self) -> Recipe | None:
+        return self.training if self.finetune or self.weights is None else None
+
+
+class Settings(Section):
+    job: str  # the function that runs them
+    dataset: DatasetSettings
+    classifier: ClassifierSettings
+    detector: Built | None = None
+    purifier: Built | None = None
+    regressor: RegressorPlan | None = None
+    recovery: RecoveryPlan | None = None
+    attack: AttackSettings
+    suite: SuiteSettings = SuiteSettings(attacks={})
+    trainer: TrainerSettings
+    callbacks: dict[str, Built] = {}
+    logger: LoggerSettings
+    data_dir: UserPath | None
+    output_dir: UserPath
+    seed: Annotated[NonNegativeInt, Field(lt=2**63)]
+    eps: Number | None
+    eps_l2: Annotated[Number, Field(ge=0)] | None
+    false_alarm: Number | None
+
+    @model_validator(mode="after")
+    def _check_ranges(self) -> Self:
+        check_eps(self.linf)
+        if self.false_alarm is not None:
+            check_rate(self.false_alarm)
+        return self
+
+    @property
+    def linf(self) -> float:
+        return self.dataset.eps if self.eps is None else self.eps
+
+    @property
+    def l2(self) -> float:
+        """Unless it is given, the data set's, scaled as `eps` is."""
+        scale = self.linf / self.dataset.eps if self.dataset.eps else 1.0
+        return self.dataset.eps_l2 * scale if self.eps_l2 is None else self.eps_l2
+
+    def plain(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", fallback=repr)
+
 
 class TrainSettings(Settings):
     overwrite: bool
-    classifier: ClassifierSettings
-    detector: DetectorSettings
-    purifier: PurifierPlan | None = None
-    regressor: RegressorPlan
-    recovery: RecoveryPlan | None = None
-    nss_paper: NssPlan | None = None
-    suite: SuiteSettings = SuiteSettings(attacks={})
-
-
-class GivenTrainSettings(Settings):
-    """For a classifier that is not trained here. The regressor and recovery follow from the data's size."""
-
-    overwrite: bool
-    classifier: GivenClassifier
-    detector: DetectorSettings
-    purifier: PurifierPlan | None = None
+    nss_paper: dict[str, Any] | None = None
 
 
 class EvaluateSettings(Settings):
-    classifier: GivenClassifier
-    detector: DetectorSettings | None = None
-    suite: SuiteSettings
     guard: UserPath | None
     limit: PositiveInt | None
-    shuffle_paper: ShufflePlan | None = None
-    leaderboard: LeaderboardPlan | None = None
+    shuffle_paper: dict[str, Any] | None = None
+    leaderboard: dict[str, Any] | None = None
 
-    @field_validator("leaderboard")
-    @classmethod
-    def _convert_entries(cls, plan: LeaderboardPlan | None) -> LeaderboardPlan | None:
-        if plan is None:
-            return None
-        entries = {name: DetectorSettings(**each).model_dump() for name, each in plan.detectors.items()}
-        return replace(plan, detectors=entries)
+
+def parse(command: str, values: dict[str, Any]) -> Any:
+    return converted(TrainSettings if command == "train" else EvaluateSettings, _with_factories(values))
+
+
+def _with_factories(values: Any, key: str = "") -> Any:
+    """An optimiser or scheduler becomes what makes one, as a recipe holds it."""
+    if not isinstance(values, dict):
+        return values
+    if key in ("optimizer", "scheduler") and "_target_" in values:
+        from advsieve.cli.build import factory  # torch is slow to import
+
+        return factory(values)
+    return {name: _with_factories(each, name) for name, each in values.items()}

@@ -72,7 +72,7 @@ class PictureFolder:
 
 
 def with_labels(
-    source: Source, classes: int, class_names: Sequence[str], classify: Callable[[Tensor], Tensor]
+    source: Source, classes: int | None, class_names: Sequence[str], classify: Callable[[Tensor], Tensor]
 ) -> Source:
     """Label each picture by its folder. If those have several possible orders, `classify` decides."""
     paths = [PurePosixPath(name).parts[1:] for name in source.names]
@@ -93,12 +93,14 @@ def with_labels(
     return Source(source.names, labels[best], source.read, list(orders[best].names))
 
 
-def _orders(folders: list[str], classes: int, names: Sequence[str]) -> list[Order]:
+def _orders(folders: list[str], classes: int | None, names: Sequence[str]) -> list[Order]:
     def in_order(listed: Sequence[str]) -> Order:
         return Order({name: index for index, name in enumerate(listed)}, listed)
 
     if names and set(folders) <= set(names):
         return [in_order(names)]
+    if classes is None:  # a classifier is still to be trained on them
+        return [in_order(folders)]
     if classes == 1000 and set(folders) <= set(imagenet_classes()):
         return [Order(imagenet_classes(), names)]
     orders = []

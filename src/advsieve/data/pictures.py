@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from advsieve.errors import InputError
-from advsieve.pictures.decode import main_frame, shape_of
+from advsieve.pictures.decode import Picture, main_frame, shape_of
 from advsieve.pictures.preprocessing import Preprocessing
 
 Shape = tuple[int, int, int]
-Files = Iterable[tuple[int, str, bytes]]
+Files = Iterable[tuple[int, str, Picture]]
 
 
 def preprocessed(files: Files, count: int, preprocessing: Preprocessing) -> Tensor:

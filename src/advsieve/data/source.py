@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from advsieve.data.pictures import preprocessed
 from advsieve.images import mark_of
+from advsieve.pictures.preprocessing import Preprocessing
 
 UNLABELLED = -1
 _CHUNK = 1024
@@ -60,6 +62,14 @@ class Source:
 
     def unlabelled(self) -> "Source":
         return replace(self, labels=torch.full_like(self.labels, UNLABELLED))
+
+    def through(self, preprocessing: Preprocessing) -> "Source":
+        def read(rows: list[int]) -> Tensor:
+            return preprocessed(
+                ((at, "", image) for at, image in enumerate(self.read(rows))), len(rows), preprocessing
+            )
+
+        return replace(self, read=read)
 
     def unseen(self, marks: Collection[str], limit: int | None) -> "Source":
         """The first `limit` images that have none of these marks. Only those up to there are decoded."""

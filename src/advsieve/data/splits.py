@@ -1,6 +1,6 @@
 """Disjoint splits by source image. They do not depend on a run's seed, so every run agrees on them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
@@ -33,6 +33,9 @@ class Splits:
                 raise InputError(
                     f"{min(shared)} is in both the {first} and the {second} split. Remove one copy."
                 )
+
+    def each(self, change: Callable[[Source], Source]) -> "Splits":
+        return Splits(*map(change, vars(self).values()))
 
 
 def open_splits(
@@ -73,19 +76,21 @@ def open_splits(
 
 
 def folder_splits(
-    source: Source, seen: Sequence[bool], defence: int, calibration: int, fewest: int
+    source: Source, seen: Sequence[bool], defence: int, calibration: int, fewest: int, training: bool = False
 ) -> Splits:
     """A fifth for testing, or all if none are held out, less those that a guard has `seen` in its fitting.
 
-    The rest is halved, but calibration gets the `fewest` that its rate needs if there are that many.
+    The rest is halved, but calibration gets the `fewest` that its rate needs if there are that many. For
+    `training` a classifier, half of the rest is kept for that first.
     """
-    rest = len(source) - len(source) // 5 if defence or calibration else 0
+    fifth = len(source) // 5
+    rest = (len(source) - fifth) // (1 + training) if defence or calibration else 0
     calibration = min(calibration, max(rest // 2, min(fewest, rest - FEWEST_TO_FIT)))
     defence = min(defence, rest - calibration)
     start = len(source) - defence - calibration
-    _, calibrating, defending, train = _cut(source, start, calibration, defence)
-    test = source.select([row for row in range(start) if not seen[row]])
-    return Splits(train, defending, calibrating, test)
+    end = fifth if training else start
+    _, train, calibrating, defending = _cut(source, end, start - end, calibration)
+    return Splits(train, defending, calibrating, source.select([row for row in range(end) if not seen[row]]))
 
 
 def _photo_splits(defence: int, calibration: int, preprocessing: Preprocessing) -> Splits:

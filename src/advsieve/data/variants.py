@@ -9,8 +9,8 @@ from torch import Tensor
 
 from advsieve.images import encode_image, to_uint8
 from advsieve.ops.colour import to_grey
+from advsieve.ops.randomness import image_generators
 from advsieve.pictures.decode import read_image
-from advsieve.randomness import image_generators
 
 
 def grey(image: Tensor, generator: np.random.Generator) -> Tensor:

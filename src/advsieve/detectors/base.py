@@ -1,13 +1,19 @@
 """What every detector offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
-from advsieve.classify import device_of, evaluating, in_batches, logits_of
+from advsieve.detectors.curriculum import varied_examples
+from advsieve.nets.adapter import logits_of
+from advsieve.ops.devices import device_of, evaluating, in_batches
+from advsieve.part import Part
+
+if TYPE_CHECKING:
+    from advsieve.loops.sets import FitData
 
 
 def above(scores: Tensor, threshold: float) -> Tensor:
@@ -15,50 +21,45 @@ def above(scores: Tensor, threshold: float) -> Tensor:
     return (scores > threshold) | ~scores.isfinite()
 
 
-class Detector(nn.Module, ABC):
-    """Scores images, higher meaning more suspicious. It holds no threshold.
-
-    All that it learns is in its state dict, and `config` holds the options that rebuild it.
-    """
+class Detector(Part, ABC):
+    """Scores images, higher meaning more suspicious. It holds no threshold."""
 
     learns: ClassVar[bool] = False
     # The attack families that it learns from. With none, it learns from the run's one `attack`.
     families: Sequence[str] = ()
     lessons: int | None = None  # how many attacks of those to make; None chooses by image size
     highest_score: ClassVar[float | None] = None  # for a score that has an upper bound
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.config: dict[str, Any] = {}
-
-    @classmethod
-    def for_classifier(cls, classifier: nn.Module, **config: Any) -> Self:
-        return cls(**config)
-
-    def fit(self, clean: Tensor, attacked: Tensor) -> None:
-        """Learn from clean and attacked images: a copy of each clean one, unless it has `families`."""
-        with torch.no_grad():
-            rows = self.measure(clean), self.measure(attacked)
-        self.learn(*rows)
+    passes: ClassVar[int] = 1  # through the classifier, that its surrogate's gradient keeps in memory
 
     @property
     def learns_from_attacks(self) -> bool:
         return self.learns
 
-    @property
-    def learns_from_rows(self) -> bool:
-        """Whether `measure` and then `learn` are the whole of its `fit`."""
-        return type(self).fit is Detector.fit
+    def fit_to(self, data: "FitData") -> None:
+        if not self.learns:
+            return
+        examples = varied_examples(data, self.families, self.lessons) if self.families else data.pairs()
+        if type(self).fit is not Detector.fit:
+            return self.fit(*examples)
+        # The same as `fit`, with the measuring spread over the devices.
+        self._learn_finite(data.measured(self, self.measure, each) for each in examples)
+
+    def fit(self, clean: Tensor, attacked: Tensor) -> None:
+        """Learn from clean and attacked images: a copy of each clean one, unless it has `families`."""
+        with torch.no_grad():
+            rows = self.measure(clean), self.measure(attacked)
+        self._learn_finite(rows)
+
+    def _learn_finite(self, rows: Iterable[Tensor]) -> None:
+        """What cannot be measured is flagged, whatever is learnt."""
+        self.learn(*(each[each.reshape(len(each), -1).isfinite().all(1)] for each in rows))
 
     def measure(self, images: Tensor) -> Tensor:
-        """One row for each image, for `learn`. This half of fitting is spread over the devices."""
+        """One row for each image, for `learn`."""
         return images
 
     def learn(self, clean: Tensor, attacked: Tensor) -> None:
         """Learn from measured rows."""
-
-    def reseed(self, seed: int) -> None:
-        """Make any randomness repeat, as an evaluation needs."""
 
     def published_threshold(self) -> float | None:
         """The threshold of the method's own rule, for a method that is not calibrated by default."""
@@ -79,10 +80,6 @@ class Detector(nn.Module, ABC):
     def exceeds(self, images: Tensor, threshold: float) -> Tensor:
         """Whether each image is flagged, which some detectors can tell with less work than its score."""
         return above(self.score(images), threshold)
-
-    def own_state(self) -> dict[str, Tensor]:
-        """Its state dict, less that of the classifier that it watches."""
-        return self.state_dict()
 
 
 class ClassifierDetector(Detector):

@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from advsieve.classify import in_batches
 from advsieve.detectors.base import Detector
 from advsieve.images import as_images
 from advsieve.nets.experts import Experts
 from advsieve.ops.colour import to_opponent
+from advsieve.ops.devices import in_batches
 
 _MOST_BINS = 32
 

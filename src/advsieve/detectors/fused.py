@@ -6,12 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from advsieve.classify import in_batches, margin_against
 from advsieve.detectors.base import ClassifierDetector
 from advsieve.errors import InputError
 from advsieve.images import as_images
+from advsieve.nets.adapter import margin_against
 from advsieve.nets.experts import Experts
 from advsieve.ops.colour import from_opponent, to_opponent
+from advsieve.ops.devices import in_batches
 from advsieve.ops.nss import nss_features
 from advsieve.ops.residuals import Residuals, noise_levels, residuals, surprise
 
@@ -32,6 +33,7 @@ class FusedDetector(ClassifierDetector):
     """
 
     learns = True
+    passes = 1 + len(VIEWS)
 
     def __init__(
         self,

@@ -7,12 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from advsieve.classify import device_of, hookable, in_batches
 from advsieve.detectors.base import ClassifierDetector
 from advsieve.errors import InputError
 from advsieve.images import as_images, to_uint8
+from advsieve.nets.adapter import hookable
 from advsieve.nets.experts import Experts
 from advsieve.nets.fitted import check_fitted, resize_buffers
+from advsieve.ops.devices import device_of, in_batches
 
 _REFERENCES, _NEIGHBOURS = 100, 20
 # Bounds on what is kept of a large network's activations.
@@ -41,7 +42,7 @@ class LidDetector(ClassifierDetector):
         # The references are left out of the lessons, as each would be its own nearest neighbour.
         self.references = to_uint8(as_images(clean[:count])).to(device_of(self, clean.device), copy=True)
         rows = self.measure(clean[count:]), self.measure(attacked[count:])
-        self.regression.fit(*rows, [range(rows[0].shape[1])])
+        self.regression.to(self.references.device).fit(*rows, [range(rows[0].shape[1])])
 
     def measure(self, images: Tensor) -> Tensor:
         check_fitted(self.references)

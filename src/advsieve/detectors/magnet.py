@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from advsieve.classify import device_of, in_batches
 from advsieve.detectors.base import ClassifierDetector
 from advsieve.errors import InputError
 from advsieve.images import as_images
 from advsieve.nets.fitted import check_fitted, resize_buffers
+from advsieve.ops.devices import device_of, in_batches
 
 _WIDTH, _BATCH, _CROP = 16, 16, 28
 
@@ -22,6 +22,7 @@ class MagNet(ClassifierDetector):
     """
 
     learns = True
+    passes = 2
     quantiles: Tensor
 
     def __init__(

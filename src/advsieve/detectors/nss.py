@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from advsieve.classify import in_batches
 from advsieve.detectors.base import Detector
 from advsieve.images import as_images
 from advsieve.nets.svm import KernelSvm
+from advsieve.ops.devices import in_batches
 from advsieve.ops.nss import nss_features
 
 

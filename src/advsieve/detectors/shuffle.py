@@ -11,15 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from advsieve.classify import batch_size_for, device_of, evaluating, logits_of, predict
 from advsieve.detectors.base import ClassifierDetector
+from advsieve.detectors.screening import Screen
 from advsieve.errors import InputError
 from advsieve.images import as_images
+from advsieve.nets.adapter import logits_of, predict
+from advsieve.ops.devices import batch_size_for, device_of, evaluating
+from advsieve.ops.randomness import image_generators
 from advsieve.ops.shuffle import draw_permutations, permutations_available, shuffle_patches
 from advsieve.ops.stopping import votes_to_cast
 from advsieve.ops.table_a3 import table_a3
-from advsieve.randomness import image_generators
-from advsieve.screening import Screen
 
 MAX_GRID, MAX_SHUFFLES = 64, 10_000
 _SURROGATE_SHUFFLES = 3
@@ -53,6 +54,7 @@ class ShuffleDetect(ClassifierDetector):
     """
 
     highest_score = 1.0
+    passes = _SURROGATE_SHUFFLES
 
     def __init__(
         self,

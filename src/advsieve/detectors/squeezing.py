@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from advsieve.classify import in_batches
 from advsieve.detectors.base import ClassifierDetector
 from advsieve.errors import InputError
 from advsieve.images import as_images
 from advsieve.ops.bpda import with_identity_gradient
+from advsieve.ops.devices import in_batches
 from advsieve.ops.squeezers import fewer_bits, median_2x2, non_local_means
 
 # The authors' threshold for ImageNet, which the ShuffleDetect paper uses.
@@ -23,6 +23,7 @@ class FeatureSqueezing(ClassifierDetector):
     """
 
     highest_score = 2.0
+    passes = 4
 
     def __init__(self, classifier: nn.Module, bits: int | None = None) -> None:
         super().__init__(classifier)

@@ -1,1 +1,1 @@
-"""Everything that runs under Lightning."""
+"""Work that Lightning spreads over the devices, and the store of its results."""

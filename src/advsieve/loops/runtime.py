@@ -1,79 +1,87 @@
 """Where and how loops run."""
 
 import logging
+import os
 import signal
 import sys
+import tempfile
+import uuid
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 from lightning_fabric.utilities.exceptions import MisconfigurationException
-from lightning_fabric.utilities.rank_zero import rank_zero_only
 from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.callbacks import Checkpoint, ProgressBar
+from pytorch_lightning.loggers import Logger
+from pytorch_lightning.plugins.environments import ClusterEnvironment, LightningEnvironment, SLURMEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 from torch import nn
 from tqdm import tqdm
 
-from advsieve.classify import device_of
 from advsieve.errors import InputError
-from advsieve.screening import has_bfloat16
-from advsieve.store import Store
+from advsieve.loops.store import Store
+from advsieve.ops.devices import device_of, has_bfloat16
 
 # One process may work long while the others wait. A dead one is noticed by its closed connections.
 _PATIENCE = timedelta(days=1)
-
-
-def is_main_process() -> bool:
-    return rank_zero_only.rank == 0  # type: ignore[attr-defined]
+# These are for training. In the loop they would drop images, round the verdicts or rule out gradients.
+_NOT_IN_THE_LOOP = (
+    "fast_dev_run",
+    "overfit_batches",
+    "limit_test_batches",
+    "inference_mode",
+    "use_distributed_sampler",
+)
 
 
 @dataclass(frozen=True)
 class Runtime:
-    """`precision` is for training alone: judged attacks and verdicts do not depend on it."""
+    """`options` makes the arguments of a Lightning Trainer, afresh for each. `identity` stands for them in
+    the store. `precision` is for training alone: judged attacks and verdicts do not depend on it.
+    """
 
-    accelerator: str = "auto"
-    devices: int | list[int] = 1
-    num_nodes: int = 1
+    accelerator: Any = "auto"
+    options: Callable[[], dict[str, Any]] = dict
+    identity: Any = None
     precision: str = "auto"
     progress: bool = True
     seed: int = 0
     store: Store = field(default_factory=lambda: Store(None))
-    log: Callable[[Mapping[str, float]], None] = lambda metrics: None
+    loggers: Sequence[Logger] = ()
 
     @classmethod
     def beside(cls, network: nn.Module, seed: int, progress: bool) -> Self:
         """One float32 process on the network's own device, keeping nothing on disk."""
         device = device_of(network, torch.device("cpu"))
-        if device.type == "cuda":
-            return cls("cuda", [device.index], precision="32-true", progress=progress, seed=seed)
-        return cls("cpu", precision="32-true", progress=progress, seed=seed)
+        accelerator, devices = ("cuda", [device.index]) if device.type == "cuda" else ("cpu", 1)
+        return cls(
+            accelerator, lambda: {"devices": devices}, precision="32-true", progress=progress, seed=seed
+        )
 
-    @property
-    def device_type(self) -> str:
-        # Apple's MPS has no float64, which the NSS features need.
-        if self.accelerator == "auto":
-            return "cuda" if torch.cuda.is_available() else "cpu"
-        return "cuda" if self.accelerator == "gpu" else self.accelerator
+    @cached_property
+    def loop(self) -> Trainer:
+        """The one Trainer of all that is not training."""
+        return self.trainer(None, inference_mode=False)
 
     @property
     def device(self) -> torch.device:
-        """Where the first process works."""
-        if self.device_type != "cuda":
-            return torch.device(self.device_type)
-        return torch.device("cuda", 0 if isinstance(self.devices, int) else self.devices[0])
+        return self.loop.strategy.root_device
 
     @property
     def processes(self) -> int:
-        return self.num_nodes * (self.devices if isinstance(self.devices, int) else len(self.devices))
+        return self.loop.world_size
 
     @property
     def leads(self) -> bool:
         """Whether this process reports. A lone one does, even inside someone else's distributed job."""
-        return self.processes == 1 or is_main_process()
+        return self.loop.is_global_zero
 
     def say(self, message: str) -> None:
         if self.progress and self.leads:
@@ -82,58 +90,110 @@ class Runtime:
     def training_precision(self) -> str:
         if self.precision != "auto":
             return self.precision
-        return "bf16-mixed" if has_bfloat16(self.device_type) else "32-true"
+        return "bf16-mixed" if has_bfloat16(self.device.type) else "32-true"
 
     @property
     def half(self) -> bool:
         """Whether attacks that only make training data may use bfloat16."""
         return self.training_precision() == "bf16-mixed"
 
-    @contextmanager
-    def trainer(self, title: str, steps: int, **options: Any) -> Iterator[Trainer]:
-        """A quiet Trainer with one progress bar over its `steps` batches."""
-        hidden = not (self.progress and self.leads)
-        bar = tqdm(desc=title, total=steps, disable=hidden, mininterval=0.2 if sys.stderr.isatty() else 30)
-        with _quiet_lightning(), bar:
-            try:
-                trainer = Trainer(
-                    accelerator=self.device_type,
-                    devices=self.devices,
-                    num_nodes=self.num_nodes,
-                    strategy=DDPStrategy(timeout=_PATIENCE) if self.processes > 1 else "auto",
-                    callbacks=[_Progress(bar)],
-                    logger=False,
-                    enable_checkpointing=False,
-                    enable_progress_bar=False,
-                    enable_model_summary=False,
-                    num_sanity_val_steps=0,
-                    **options,
-                )
-            except (MisconfigurationException, ValueError) as error:
-                raise InputError(f"{error} Change the trainer settings.") from error
-            with _plain_signals(trainer):
-                yield trainer
-
-
-@contextmanager
-def _plain_signals(trainer: Trainer) -> Iterator[None]:
-    """Lightning exits on Ctrl-C, even in a notebook. After SIGTERM it exits with 0, or carries on."""
-    on_interrupt = signal.getsignal(signal.SIGINT)
-    try:
-        yield
-    except SystemExit as stopped:
-        if isinstance(stopped.__context__, KeyboardInterrupt):
-            signal.signal(signal.SIGINT, on_interrupt)
-            raise KeyboardInterrupt from None
-        if not trainer.received_sigterm:
+    def trainer(self, network: str | None, callbacks: Sequence[Callback] = (), **usual: Any) -> Trainer:
+        """For training the named `network`, or with None for the loop. The user's options come last."""
+        given = {key: each for key, each in self.options().items() if network or key not in _NOT_IN_THE_LOOP}
+        # A callback that monitors `classifier/val_loss` is for that network alone.
+        own = [
+            each
+            for each in given.pop("callbacks", ())
+            if (getattr(each, "monitor", None) or "").rpartition("/")[0] in ("", network)
+        ]
+        keeps = given.get("enable_checkpointing", True)
+        own += [each for each in callbacks if keeps or not isinstance(each, Checkpoint)]
+        loggers = [*(self.loggers if network else ()), *filter(None, [given.pop("logger", None)])]
+        # Nothing is ever in it. Under SLURM, Lightning would load any hpc_ckpt_N.ckpt that it found there.
+        root = Path(given.pop("default_root_dir", tempfile.gettempdir()), f"advsieve-{uuid.uuid4().hex}")
+        options = (
+            {
+                "accelerator": _accelerator(self.accelerator),
+                "devices": 1,
+                "logger": [each for each in loggers if each is not True] or False,
+                "enable_checkpointing": any(isinstance(each, Checkpoint) for each in own),
+                "enable_progress_bar": any(isinstance(each, ProgressBar) for each in own),
+                "enable_model_summary": False,
+                "num_sanity_val_steps": 0,
+            }
+            | usual
+            | given
+        )
+        try:
+            with _quiet_lightning():
+                return Trainer(**_placed(options), callbacks=[*own, _Progress()], default_root_dir=root)
+        except InputError:
             raise
-    if trainer.received_sigterm:
-        sys.exit(128 + signal.SIGTERM)
+        except (MisconfigurationException, ValueError, TypeError) as error:
+            raise InputError(f"{' '.join(str(error).split())} Change the trainer settings.") from error
+
+    @contextmanager
+    def running(self, trainer: Trainer, title: str) -> Iterator[None]:
+        """Quietly, with one progress bar. Lightning exits on Ctrl-C, even in a notebook, and after SIGTERM
+        it exits with 0 or carries on. Here both stop the run as they would any program.
+        """
+        hidden, pace = not (title and self.progress and self.leads), 0.2 if sys.stderr.isatty() else 30
+        progress = next(each for each in trainer.callbacks if isinstance(each, _Progress))  # type: ignore[attr-defined]
+        on_interrupt = signal.getsignal(signal.SIGINT)
+        with _quiet_lightning(), tqdm(desc=title, disable=hidden, mininterval=pace) as progress.bar:
+            try:
+                yield
+            except SystemExit as stopped:
+                if isinstance(stopped.__context__, KeyboardInterrupt):
+                    signal.signal(signal.SIGINT, on_interrupt)
+                    raise KeyboardInterrupt from None
+                if not trainer.received_sigterm:
+                    raise
+        if trainer.received_sigterm:
+            sys.exit(128 + signal.SIGTERM)
+
+
+def _accelerator(wanted: Any) -> Any:
+    # Apple's MPS has no float64, which the NSS features need.
+    return ("cuda" if torch.cuda.is_available() else "cpu") if wanted == "auto" else wanted
+
+
+def _placed(options: dict[str, Any]) -> dict[str, Any]:
+    """With the strategy and the cluster that suit this many processes."""
+    sizes = {key: options[key] for key in ("accelerator", "devices", "num_nodes") if key in options}
+    probe = Trainer(**sizes, plugins=[LightningEnvironment()], barebones=True)
+    processes, strategy = probe.num_devices * options.get("num_nodes", 1), options.get("strategy", "auto")
+    if strategy == "ddp" or (strategy == "auto" and processes > 1):
+        strategy = DDPStrategy(timeout=_PATIENCE)
+    if any(
+        each in str(getattr(strategy, "_start_method", strategy)) for each in ("spawn", "fork", "notebook")
+    ):
+        raise InputError("A strategy that spawns or forks cannot hand its results back. Use ddp.")
+    plugins, tasks = list(options.get("plugins", ())), int(os.environ.get("SLURM_NTASKS", 1))
+    in_slurm = SLURMEnvironment.detect() and "TORCHELASTIC_RUN_ID" not in os.environ
+    if not any(isinstance(each, ClusterEnvironment) for each in plugins):
+        if processes == 1 or (in_slurm and tasks == options.get("num_nodes", 1) == 1):
+            # It works alone, or starts the other processes itself, whatever job it is part of.
+            plugins.append(LightningEnvironment())
+        elif in_slurm and tasks != processes:
+            raise InputError(
+                f"SLURM has {tasks} tasks for {processes} processes. Give srun --ntasks-per-node equal to "
+                "trainer.devices, and --nodes equal to trainer.num_nodes."
+            )
+        elif in_slurm:
+            plugins.append(SLURMEnvironment(auto_requeue=False))
+    return options | {"strategy": strategy, "plugins": plugins}
 
 
 class _Progress(Callback):
-    def __init__(self, bar: tqdm) -> None:
-        self.bar = bar
+    bar: tqdm
+
+    def on_train_start(self, trainer: Trainer, _: Any) -> None:
+        self.bar.reset(trainer.estimated_stepping_batches * trainer.accumulate_grad_batches)
+        self.bar.update(trainer.global_step * trainer.accumulate_grad_batches)
+
+    def on_test_start(self, trainer: Trainer, _: Any) -> None:
+        self.bar.reset(trainer.num_test_batches[0])
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
         self.bar.update()

@@ -1,7 +1,6 @@
 """The evaluation loop: a function over jobs, or over shards of rows, spread over the devices by Lightning."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -9,29 +8,39 @@ from pytorch_lightning import LightningModule
 from torch import Tensor, distributed, nn
 from torch.utils.data import DataLoader
 
-from advsieve.classify import device_of, evaluating
 from advsieve.loops.runtime import Runtime
-from advsieve.store import Tensors, fingerprint
+from advsieve.loops.store import Tensors, fingerprint
+from advsieve.ops.devices import eval_mode, full_precision, placed
 
 # A GPU needs more work at once. The size must not depend on the model of GPU, as all processes cut alike.
 _SHARD_PIXELS = {"cpu": 2**18, "cuda": 2**20}
 
 Job = TypeVar("Job")
+Found = TypeVar("Found")
 
 
 def shard_rows(runtime: Runtime, height: int, width: int) -> int:
-    return max(1, _SHARD_PIXELS[runtime.device_type] // (height * width))
+    return max(1, _SHARD_PIXELS.get(runtime.device.type, _SHARD_PIXELS["cpu"]) // (height * width))
 
 
-def stored_for_all(runtime: Runtime, stage: str, key: str) -> Tensors | None:
-    """What the first process finds in the store. Unless all agree, some would wait for ever."""
+def from_first_process(runtime: Runtime, look: Callable[[], Found]) -> Found:
+    """What the first process finds, as in its store. Unless all agree, some would wait for ever."""
     if runtime.processes == 1:
-        return runtime.store.get(stage, key)
+        return look()
+    return _spread(runtime, "", nn.Identity(), lambda index, _: None if index else look(), runtime.processes)[
+        0
+    ]
 
-    def look(index: int, device: torch.device) -> Tensors:
-        return {} if index else runtime.store.get(stage, key) or {}
 
-    return _spread(replace(runtime, progress=False), "", nn.Identity(), look, runtime.processes)[0] or None
+def map_images(
+    runtime: Runtime,
+    title: str,
+    work: Callable[[Tensor], Tensor],
+    network: nn.Module,
+    images: Tensor,
+    cache: tuple[str, Any] | None = None,
+) -> Tensor:
+    return map_shards(runtime, title, lambda shard: {"rows": work(shard)}, network, (images,), cache)["rows"]
 
 
 def map_shards(
@@ -90,19 +99,16 @@ def map_jobs(
 
 
 def _spread(
-    runtime: Runtime, title: str, network: nn.Module, run: Callable[[int, torch.device], Tensors], count: int
-) -> dict[int, Tensors]:
-    loop, home = _ShardLoop(network, run), device_of(network, torch.device("cpu"))
-    # Attacks need gradients, which inference mode would rule out.
-    steps = -(-count // runtime.processes)
-    with evaluating(network), runtime.trainer(title, steps, inference_mode=False) as trainer:
-        # Its own generator, as a loader would otherwise draw from the caller's random stream.
-        loader: Any = DataLoader(range(count), batch_size=None, generator=torch.Generator())  # type: ignore[arg-type]
-        trainer.test(loop, loader, verbose=False)
-    network.to(home)
-    # The trainer and the loop hold each other, so the images would otherwise wait for the garbage collector.
+    runtime: Runtime, title: str, network: nn.Module, run: Callable[[int, torch.device], Any], count: int
+) -> dict[int, Any]:
+    loop = _ShardLoop(network, run)
+    # Its own generator, as a loader would otherwise draw from the caller's random stream.
+    loader: Any = DataLoader(range(count), batch_size=None, generator=torch.Generator())  # type: ignore[arg-type]
+    with placed(None, network), eval_mode(network), runtime.running(runtime.loop, title):
+        runtime.loop.test(loop, loader, verbose=False)
+    # The trainer keeps the loop, which must not keep the images.
     results, loop.results = loop.results, {}
-    del loop.run
+    del loop.run, loop.network
     return results
 
 
@@ -118,10 +124,11 @@ class _ShardLoop(LightningModule):
         self.results: dict[int, Tensors] = {}
 
     def on_test_model_eval(self) -> None:
-        """`evaluating` has set the mode, and also serves a network that has no `eval()`."""
+        """`eval_mode` has set the mode, and also serves a network that has no `eval()`."""
 
     def test_step(self, index: int) -> None:
-        self.results[index] = self.run(index, self.device)
+        with full_precision():
+            self.results[index] = self.run(index, self.trainer.strategy.root_device)
 
     def on_test_epoch_end(self) -> None:
         if self.trainer.world_size > 1:

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import nn
 
-from advsieve.classify import in_eval_mode
 from advsieve.errors import InputError
 from advsieve.nets.checkpoints import inner_state, load_state, load_weights, read_state
 from advsieve.nets.huggingface import TransformersNet
 from advsieve.nets.pretrained import TimmNet, TorchvisionNet, headless
+from advsieve.ops.devices import in_eval_mode
 
 _HUB = ("hf-hub:", "hf_hub:", "local-dir:")
 _OPTIONS = {TimmNet: ("in_chans", "img_size"), TorchvisionNet: ("transform_input",), TransformersNet: ()}
@@ -72,6 +72,24 @@ def load_classifier(name: str, weights: str | Path | None = None, **options: Any
     return (
         kind(name, pretrained=True, **options) if path is None else _tuned(kind, name, path, options)
     ).eval()
+
+
+def with_classes(network: Any, classes: int) -> nn.Module:
+    """A library's model with a fresh head, to fine-tune."""
+    if type(network) not in _OPTIONS:
+        raise InputError(f"The data has {classes} classes, and this network another number. Give it as many.")
+    other = (
+        {"settings": network.config["settings"] | {"num_labels": classes}}
+        if "settings" in network.config
+        else {"classes": classes}
+    )
+    fresh = type(network)(**network.config | other)
+    state = fresh.net.state_dict()
+    fresh.net.load_state_dict(
+        state | {name: t for name, t in network.net.state_dict().items() if state[name].shape == t.shape}
+    )
+    fresh.mean, fresh.deviation, fresh.preprocessing = network.mean, network.deviation, network.preprocessing
+    return fresh.eval()
 
 
 def _library_of(name: str) -> Any:

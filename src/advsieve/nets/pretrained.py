@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from advsieve.classify import logits_of
 from advsieve.errors import InputError
+from advsieve.nets.adapter import logits_of
 from advsieve.nets.fitted import resize_buffers
 from advsieve.pictures.preprocessing import Preprocessing
 

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from advsieve.classify import in_batches
 from advsieve.errors import InputError
 from advsieve.images import as_images
+from advsieve.ops.devices import in_batches
 from advsieve.ops.gaussian import local_mean
 from advsieve.ops.nss_constants import FLAT, TINY, WINDOW, luma_weights
 

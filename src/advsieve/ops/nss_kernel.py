@@ -6,7 +6,7 @@ from numba import prange
 from torch import Tensor
 
 from advsieve.ops.nss_constants import FLAT, TINY, WINDOW, luma_weights
-from advsieve.threads import compiled, run_tasks, threaded
+from advsieve.ops.threads import compiled, run_tasks, threaded
 
 _TAPS = WINDOW.numpy()
 _RADIUS = len(_TAPS) // 2

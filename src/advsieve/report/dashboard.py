@@ -4,7 +4,7 @@ import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
 
 from advsieve.errors import InputError
-from advsieve.report.wandb_run import require_login
+from advsieve.report.logs import require_login
 
 
 def dashboards(entity: str, project: str) -> list[workspaces.Workspace]:

@@ -1,4 +1,4 @@
-"""Everything that an evaluation found, and its plain files."""
+"""Everything that an evaluation found, with its report."""
 
 import csv
 import json
@@ -7,12 +7,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from io import StringIO
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from advsieve.adaptive.checks import what_ran
 from advsieve.metrics import Outcomes, rate, summarise
+from advsieve.report.figures import roc_points, sheet
+from advsieve.report.logs import Logs
+from advsieve.report.page import Report
+from advsieve.report.plots import curve_plots, drawn_scores, gallery, score_plots
+from advsieve.report.tables import audit_tables, evaluation_tables, lambda_tables
 
 _LABELS = (
     "label",
@@ -87,7 +93,9 @@ class Evaluation:
             summary["attacks"][name]["settings"] = settings
         for name, review in self.reviews.items():
             summary["attacks"][name] |= review
-        return summary | {"attacker": self.attacker, "notes": self.notes, "setup": self.setup}
+        whole = summary | {"attacker": self.attacker, "notes": self.notes, "setup": self.setup}
+        # Just what the file would give back.
+        return json.loads(json.dumps(whole, default=repr))
 
     def image_rows(self) -> Iterator[list[Any]]:
         for attack, outcomes in self.outcomes.items():
@@ -98,10 +106,46 @@ class Evaluation:
             for name, *row in zip(self.names, *values, strict=True):
                 yield [name, attack, *row]
 
-    def metrics_json(self) -> str:
-        return json.dumps(self.metrics, indent=2, ensure_ascii=False) + "\n"
+    def save(self, folder: str | Path) -> None:
+        """Write `report.html`, `metrics.json`, `images.csv` and `tables.json`."""
+        self._report().save(Path(folder), self.setup["command"], self.setup)
 
-    def images_csv(self) -> str:
+    def publish(self, folder: Path, logs: Logs) -> None:
+        self._report().publish(folder, self.setup["command"], self.setup, logs)
+        sections = {name: self.metrics[name] for name in ("clean", "worst_case")} | self.metrics["attacks"]
+        named = (
+            (f"{name}/{key}", value) for name, section in sections.items() for key, value in section.items()
+        )
+        logs.metrics({key: value for key, value in named if isinstance(value, int | float)})
+        logs.table("images", IMAGE_COLUMNS, self.image_rows())
+        logs.table("examples", ("picture", "image", "attack", *_LABELS[:4]), self._example_rows())
+        clean, attacked = drawn_scores(self.outcomes)
+        curves = (
+            (attack, zip(*roc_points(clean, scores), strict=True)) for attack, scores in attacked.items()
+        )
+        rows = ([attack, *map(float, point)] for attack, curve in curves for point in curve)
+        logs.table("roc", ("attack", "false alarms", "detected"), rows)
+
+    def _report(self) -> Report:
+        metrics, examples = self.metrics, self.examples
         # Image and attack names always start with a letter, so no cell can be taken for a formula.
-        csv.writer(text := StringIO()).writerows(chain([IMAGE_COLUMNS], self.image_rows()))
-        return text.getvalue()
+        csv.writer(images := StringIO()).writerows(chain([IMAGE_COLUMNS], self.image_rows()))
+        return Report(
+            "{detector} on {dataset}".format(**self.setup),
+            self.verdict,
+            self.notes,
+            evaluation_tables(metrics) + audit_tables(metrics) + lambda_tables(self.setup["guard"]),
+            score_plots(self.outcomes, self.setup["threshold"]) | curve_plots(self.reviews),
+            {name: gallery(name, examples["clean"][0], *examples[name]) for name in self.attacks},
+            {
+                "metrics.json": json.dumps(metrics, indent=2, ensure_ascii=False) + "\n",
+                "images.csv": images.getvalue(),
+            },
+            self.attacker,
+        )
+
+    def _example_rows(self) -> Iterator[list[Any]]:
+        for attack, (images, _) in self.examples.items():
+            for row, image in enumerate(images):
+                values = (getattr(self.outcomes[attack], name)[row].item() for name in _LABELS[:4])
+                yield [sheet([image[None]]), self.names[row], attack, *values]

@@ -1,11 +1,11 @@
 """Pictures of an evaluation."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor
 
 from advsieve.metrics import Outcomes
-from advsieve.report.evaluation import Evaluation
 from advsieve.report.figures import histograms, lines, roc, sheet, stretched
 
 _CURVES = {"bare_error": "no defence", "error": "wrong label", "undetected_error": "wrong and not flagged"}
@@ -20,17 +20,16 @@ def drawn_scores(outcomes: Mapping[str, Outcomes]) -> tuple[Tensor, dict[str, Te
     }
 
 
-def score_plots(evaluation: Evaluation) -> dict[str, bytes]:
+def score_plots(outcomes: Mapping[str, Outcomes], threshold: float) -> dict[str, bytes]:
     """ROC curves and score histograms, of clean images and successful attacks."""
-    clean, attacked = drawn_scores(evaluation.outcomes)
-    threshold = evaluation.setup["threshold"]
+    clean, attacked = drawn_scores(outcomes)
     return {
         "roc": roc(clean, attacked),
         "scores": histograms({"clean": clean} | attacked, "score", threshold=threshold),
     }
 
 
-def curve_plots(evaluation: Evaluation) -> dict[str, bytes]:
+def curve_plots(reviews: Mapping[str, Any]) -> dict[str, bytes]:
     """Error against ε and against steps, with and without the defence, for each full audit."""
     return {
         f"{name}_error_by_{axis}": lines(
@@ -43,7 +42,7 @@ def curve_plots(evaluation: Evaluation) -> dict[str, bytes]:
             xscale="linear" if axis == "eps" else "log",
             ylabel="share of images",
         )
-        for name, review in evaluation.reviews.items()
+        for name, review in reviews.items()
         for axis, points in review.get("curves", {}).items()
     }
 

@@ -1,15 +1,16 @@
-"""Result tables as text cells, shared by the terminal, the page and W&B."""
+"""Result tables, shared by the terminal, the page and W&B. They hold numbers until they are drawn."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from importlib.resources import files
 from typing import Any, NamedTuple
 
+import yaml
 from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 
 from advsieve.metrics import Estimate, estimate_of
-from advsieve.report.claims import CLAIMS
 
 _HEADINGS = {
     "accuracy": "bare accuracy",
@@ -24,25 +25,83 @@ _HEADINGS = {
 }
 
 
-class Table(NamedTuple):
-    """A cell's second line, if it has one, is its interval and n."""
+class Value(NamedTuple):
+    """A number, the format that it is drawn in and, for a rate, its n and 95% interval."""
 
+    value: float | None
+    form: str = ".1%"
+    n: int | None = None
+    low: float | None = None
+    high: float | None = None
+
+    def __str__(self) -> str:
+        if self.value is None:
+            return "" if self.n is None else "–\nn=0"
+        if self.low is None or self.high is None:
+            return f"{self.value:{self.form}}"
+        percent = self.form.endswith("%")
+        bounds = (f"{100 * each:.1f}" if percent else f"{each:.2f}" for each in (self.low, self.high))
+        return f"{self.value:{self.form}}\n{'–'.join(bounds)}, n={self.n}"
+
+
+Cell = str | int | Value | list[Value]
+
+
+def cell(estimate: Estimate, percent: bool = True) -> Value:
+    return Value(estimate.value, ".1%" if percent else ".3f", *estimate[1:])
+
+
+def text_of(each: Cell) -> str:
+    """A second line, if it has one, is its interval and n."""
+    return ", ".join(map(str, each)) if isinstance(each, list) else str(each)
+
+
+def _plain(each: Cell) -> Any:
+    if isinstance(each, Value):
+        return {key: value for key, value in each._asdict().items() if value is not None or key == "value"}
+    return [*map(_plain, each)] if isinstance(each, list) else each
+
+
+class Table(NamedTuple):
     key: str
     title: str
     columns: list[str]
-    rows: list[list[str]]
+    rows: Sequence[Sequence[Cell]]
+
+    def text(self) -> list[list[str]]:
+        return [[*map(text_of, row)] for row in self.rows]
+
+    def plain(self) -> dict[str, Any]:
+        """As in `tables.json`."""
+        return self._asdict() | {"rows": self.text(), "values": [[*map(_plain, row)] for row in self.rows]}
+
+    def numbers(self) -> tuple[list[str], list[list[Any]]]:
+        """Columns and rows that a dashboard can sort: one column for each number of a cell."""
+        columns: list[str] = []
+        rows: list[list[Any]] = [[] for _ in self.rows]
+        for name, cells in zip(self.columns, zip(*self.rows, strict=True), strict=False):
+            spread = [_numbers(each) for each in cells]
+            for suffix in dict.fromkeys(key for each in spread for key in each):
+                columns.append(name + suffix)
+                for row, each in zip(rows, spread, strict=True):
+                    row.append(each.get(suffix))
+        return columns, rows
 
 
-def cell(estimate: Estimate, percent: bool = True) -> str:
-    value, n, low, high = estimate
-    if value is None or low is None or high is None:
-        return "–\nn=0"
-    if percent:
-        return f"{value:.1%}\n{100 * low:.1f}–{100 * high:.1f}, n={n}"
-    return f"{value:.3f}\n{low:.2f}–{high:.2f}, n={n}"
+def _numbers(each: Cell) -> dict[str, Any]:
+    if isinstance(each, list):
+        return {f" {at}": one.value for at, one in enumerate(each, start=1)}
+    if isinstance(each, Value):
+        return {"": each.value} | ({" low": each.low, " high": each.high, " n": each.n} if each.n else {})
+    return {"": None if each == "" else each}
 
 
-def _cells(section: Mapping[str, Any], names: Iterable[str]) -> list[str]:
+def published(experiment: str) -> Any:
+    """An experiment's published figures."""
+    return yaml.safe_load((files("advsieve.experiments") / experiment / "published.yaml").read_bytes())
+
+
+def _cells(section: Mapping[str, Any], names: Iterable[str]) -> list[Cell]:
     return [cell(estimate_of(section, name), name != "auroc") if name in section else "" for name in names]
 
 
@@ -69,21 +128,20 @@ def evaluation_tables(metrics: Mapping[str, Any]) -> list[Table]:
         table("accuracy", "Accuracy", clean | named | worst, repair),
     ]
     sections = clean | attacks
-    beside = [
-        [
-            f"{claim.section}: {_HEADINGS[claim.metric]}",
-            *_cells(sections[claim.section], [claim.metric]),
-            f"{claim.value:.1%}\n{claim.source}",
-        ]
-        for claim in CLAIMS.get((setup["detector"], setup["dataset"]), [])
-        if claim.section in sections
+    claims = [each for paper in ("shuffle_paper", "nss_paper") for each in published(paper)["claims"]]
+    beside: list[list[Cell]] = [
+        [f"{section}: {_HEADINGS[metric]}", *_cells(sections[section], [metric]), Value(value), source]
+        for claim in claims
+        if claim["detector"] == setup["detector"] and setup["dataset"] in claim["datasets"]
+        for section, metric, value, source in claim["rates"]
+        if section in sections
     ]
     if beside:
         tables.append(
             Table(
                 "paper",
                 "Beside the paper, whose settings differ; only the adaptive rows know the guard",
-                ["measure", "ours", "paper"],
+                ["measure", "ours", "paper", "from"],
                 beside,
             )
         )
@@ -97,7 +155,7 @@ def audit_tables(metrics: Mapping[str, Any]) -> list[Table]:
         shown = [
             check for check in attack.get("checks", []) if "curves" in attack or check["passed"] is False
         ]
-        rows = [
+        rows: list[list[Cell]] = [
             [
                 check["name"],
                 {True: "passed", False: "FAILED", None: "not run"}[check["passed"]],
@@ -108,7 +166,7 @@ def audit_tables(metrics: Mapping[str, Any]) -> list[Table]:
         if rows:
             tables.append(Table(f"{name}_checks", f"Checks on {name}", ["check", "result", "finding"], rows))
         if "curves" in attack:
-            rows = [[f"worst images found by: {who}", str(n)] for who, n in attack["found_by"].items()]
+            rows = [[f"worst images found by: {who}", n] for who, n in attack["found_by"].items()]
             rows += [[control, cell(Estimate(**each))] for control, each in attack["controls"].items()]
             tables.append(
                 Table(f"{name}_controls", f"Attacks and controls of {name}", ["measure", "result"], rows)
@@ -121,8 +179,8 @@ def lambda_tables(about: Mapping[str, Any]) -> list[Table]:
     rows = [
         [
             each["choice"],
-            "per image" if each["lambda"] is None else ", ".join(f"{value:.3f}" for value in each["lambda"]),
-            f"{each['rmse']:.3f}",
+            "per image" if each["lambda"] is None else [Value(value, ".3f") for value in each["lambda"]],
+            Value(each["rmse"], ".3f"),
             cell(Estimate(**each["accuracy"])),
         ]
         for each in about.get("lambda_choices", [])
@@ -137,7 +195,7 @@ def print_tables(tables: Iterable[Table]) -> None:
         shown = RichTable(box=box.SIMPLE_HEAD)
         for column in table.columns:
             shown.add_column(column, overflow="fold")
-        for row in table.rows:
+        for row in table.text():
             shown.add_row(*row)
         console.print(table.title, style="bold")
         console.print(shown)

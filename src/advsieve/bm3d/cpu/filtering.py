@@ -20,7 +20,7 @@ from advsieve.bm3d.cpu.lanes import (
 from advsieve.bm3d.cpu.spectra import AREA, analyse_blocks, analyse_line, synthesise_blocks, synthesise_line
 from advsieve.bm3d.profile import BLOCK, COLUMN_MASK, LAMBDA_PER_SIGMA, MIN_VARIANCE, ROW_SHIFT
 from advsieve.bm3d.transforms import KAISER
-from advsieve.threads import threaded
+from advsieve.ops.threads import threaded
 
 _KAISER = KAISER.astype(np.float32)
 

@@ -15,7 +15,7 @@ from numba import extending, njit, types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
-from advsieve.threads import compiled
+from advsieve.ops.threads import compiled
 
 WIDTH = 16
 

@@ -19,7 +19,7 @@ from advsieve.bm3d.cpu.lanes import (
     to_integers,
 )
 from advsieve.bm3d.profile import BLOCK, ROW_SHIFT, SLOT_BITS
-from advsieve.threads import threaded
+from advsieve.ops.threads import threaded
 
 _SLOTS = 1 << SLOT_BITS
 _FAR = np.iinfo(np.int32).max

@@ -18,7 +18,7 @@ from advsieve.bm3d.cpu.lanes import (
     total,
 )
 from advsieve.ops.ssim import MEAN_STABILISER, VARIANCE_STABILISER
-from advsieve.threads import threaded
+from advsieve.ops.threads import threaded
 
 
 @threaded

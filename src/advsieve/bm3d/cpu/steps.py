@@ -15,7 +15,7 @@ from advsieve.bm3d.cpu.spectra import transform_tables
 from advsieve.bm3d.profile import BLOCK, Jobs, Matches, Stage
 from advsieve.ops.colour import opponent_matrix
 from advsieve.ops.ssim import ssim_window
-from advsieve.threads import run_tasks
+from advsieve.ops.threads import run_tasks
 
 # In pixels. Tiles are narrow so that the rows in reach stay in cache. They depend on the image's size
 # alone, so sums are formed in the same order whatever the number of threads.

@@ -1,0 +1,2 @@
+# A classifier that is trained already. Give classifier.name.
+finetune: false

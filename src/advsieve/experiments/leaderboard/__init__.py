@@ -1,0 +1,1 @@
+"""Detectors and purifiers side by side."""

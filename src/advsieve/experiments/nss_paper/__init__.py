@@ -1,0 +1,1 @@
+"""The NSS paper's experiments."""

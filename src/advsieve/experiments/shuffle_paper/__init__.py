@@ -1,0 +1,1 @@
+"""The ShuffleDetect paper's experiments."""

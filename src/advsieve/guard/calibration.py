@@ -1,0 +1,50 @@
+"""Thresholds with a stated false-alarm rate."""
+
+import math
+from fractions import Fraction
+
+from torch import Tensor
+
+from advsieve.errors import InputError, check_rate
+
+DEFAULT_FALSE_ALARM = 0.02
+
+
+def _rate(false_alarm: float) -> Fraction:
+    check_rate(false_alarm)
+    return Fraction(false_alarm).limit_denominator(10**9)
+
+
+def images_needed(false_alarm: float) -> int:
+    return math.ceil(1 / _rate(false_alarm)) - 1
+
+
+def check_calibration_size(count: int, false_alarm: float) -> None:
+    if count < images_needed(false_alarm):
+        raise InputError(
+            f"false_alarm={false_alarm:g} needs at least {images_needed(false_alarm)} clean calibration "
+            f"images, and there are {count}. Give more images, or raise false_alarm."
+        )
+
+
+def conformal_threshold(clean_scores: Tensor, false_alarm: float) -> float:
+    """The ⌈(n + 1)(1 − rate)⌉-th smallest of n held-out clean scores.
+
+    A new clean image scores strictly above it with a probability of at most `false_alarm`.
+    """
+    check_calibration_size(len(clean_scores), false_alarm)
+    rank = math.ceil((len(clean_scores) + 1) * (1 - _rate(false_alarm)))
+    return float(clean_scores.kthvalue(rank).values)
+
+
+def check_can_flag(clean_scores: Tensor, false_alarm: float, highest: float) -> None:
+    """Refuse a rate whose threshold no score can pass, as too many clean images get the `highest`."""
+    if conformal_threshold(clean_scores, false_alarm) < highest:
+        return
+    count, tied = len(clean_scores), int((clean_scores >= highest).sum())
+    lowest = math.ceil(1000 * Fraction(tied + 1, count + 1)) / 1000
+    mend = f"Use false_alarm={lowest:g} or more, or" if lowest < 1 else "No rate works, so use"
+    raise InputError(
+        f"At false_alarm={false_alarm:g} this detector would flag nothing: {tied} of {count} clean images "
+        f"get its highest score. {mend} another detector."
+    )

@@ -1,0 +1,94 @@
+"""The adapter for a network that someone else owns: whatever it returns, in whatever precision, as logits."""
+
+from collections.abc import Mapping
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from advsieve.errors import InputError
+from advsieve.ops.devices import device_of, evaluating, in_batches
+
+# The label of an image whose logits are not numbers.
+NO_LABEL = -1
+# A masked class is put this far below the lowest other, where it has no weight in a softmax.
+_MASKED_BELOW, _MASKED_GAP = -1e30, 30
+
+
+def logits_of(classifier: nn.Module, images: Tensor) -> Tensor:
+    """N×K float32 logits with K ≥ 2. A single logit z stands for the two classes (0, z)."""
+    logits = _logits_in(_output_of(classifier, images), len(images)).float()
+    if logits.shape[1] == 1:
+        return torch.cat([torch.zeros_like(logits), logits], dim=1)
+    if (masked := logits < _MASKED_BELOW).any():
+        lowest = logits.masked_fill(masked, torch.inf).amin(1, keepdim=True)
+        return torch.where(masked, lowest - _MASKED_GAP, logits)
+    return logits
+
+
+def _output_of(classifier: nn.Module, images: Tensor) -> Any:
+    """It is given a copy, which it may change in place."""
+    try:
+        return classifier(images.clone())
+    except RuntimeError:
+        # Only now, as a network that casts for itself may want to normalise in float32 first.
+        weights = chain(classifier.parameters(), classifier.buffers())
+        others = [each.dtype for each in weights if each.is_floating_point() and each.dtype != images.dtype]
+        if not others:
+            raise
+    return classifier(images.to(others[0]))
+
+
+def _logits_in(output: Any, count: int) -> Tensor:
+    if isinstance(output, Mapping) and "logits" in output:
+        output = output["logits"]
+    output = getattr(output, "logits", output)
+    parts = (
+        output.values()
+        if isinstance(output, Mapping)
+        else output
+        if isinstance(output, tuple | list)
+        else [output]
+    )
+    # A network that ends in squeeze() drops the batch's axis for a single image.
+    rows = [
+        each
+        for each in parts
+        if isinstance(each, Tensor)
+        and each.is_floating_point()
+        and (count == 1 or each.shape[:1] == (count,))
+        and each.squeeze().ndim <= (1 if count == 1 else 2)
+    ]
+    if len(rows) != 1:
+        raise InputError(
+            "A classifier must return one row of logits per image, alone or as its output's `logits`. "
+            "Wrap yours so that it does."
+        )
+    return rows[0].reshape(count, -1) if count else rows[0].reshape(0, rows[0].shape[1:].numel())
+
+
+def labels_in(logits: Tensor) -> Tensor:
+    return torch.where(logits.isfinite().all(1), logits.argmax(1), NO_LABEL)
+
+
+@torch.no_grad()
+def predict(classifier: nn.Module, images: Tensor) -> Tensor:
+    """The (N,) labels of float images, on the images' device."""
+    if not len(images):
+        return images.new_empty(0, dtype=torch.long)
+    device = device_of(classifier, images.device)
+    with evaluating(classifier):
+        labels = in_batches(lambda batch: labels_in(logits_of(classifier, batch.to(device))), images)
+    return labels.to(images.device)
+
+
+def margin_against(logits: Tensor, labels: Tensor) -> Tensor:
+    """The best other logit less the label's: above 0 where the label loses."""
+    others = logits.scatter(1, labels[:, None], -torch.inf).amax(1)
+    return others - logits.gather(1, labels[:, None])[:, 0]
+
+
+def hookable(network: nn.Module) -> list[nn.Module]:
+    """Its modules that take hooks, which TorchScript's do not."""
+    return [part for part in network.modules() if not isinstance(part, torch.jit.ScriptModule)]

@@ -1,0 +1,1 @@
+"""One fit and one evaluation, for Python and the command line alike."""

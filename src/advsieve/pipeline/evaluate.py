@@ -1,0 +1,88 @@
+"""Attacking a guard, and collecting what happened."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from advsieve.adaptive.plan import Adaptive
+from advsieve.attacks.base import Attack
+from advsieve.data.source import UNLABELLED, Source
+from advsieve.detectors import DETECTORS
+from advsieve.errors import InputError
+from advsieve.guard.core import Guard
+from advsieve.loops.runtime import Runtime
+from advsieve.pipeline.judge import chunk_size, judge_guard
+from advsieve.pipeline.vetting import labels_of
+from advsieve.report.evaluation import Evaluation
+
+
+def evaluate(
+    runtime: Runtime,
+    guard: Guard,
+    attacks: Mapping[str, Attack | Adaptive],
+    test: Source,
+    setup: Mapping[str, Any],
+    notes: Sequence[str] = (),
+) -> Evaluation:
+    """`setup` says more about the run: the `dataset`, the `command` and its `settings`."""
+    if {"clean", "worst_case"} & set(attacks):
+        raise InputError("An attack cannot be called clean or worst_case. Give it another name.")
+    if not len(test):
+        raise InputError(
+            "There are no images to judge, but for any that the guard was fitted on. Give others."
+        )
+    guard.check_shape(sample := test.read([0]))
+    chunks = test.chunks(chunk_size(runtime, *sample.shape[2:]))
+    judged = judge_guard(
+        runtime,
+        guard,
+        attacks,
+        ((each.images, labels_of(runtime, guard.classifier, each)) for each in chunks),
+    )
+    kind = type(guard.detector)
+    described = {
+        "detector": next((name for name, each in DETECTORS.items() if each is kind), kind.__name__),
+        "detector_options": getattr(guard.detector, "config", {}),
+        "threshold": guard.threshold,
+        "preprocessing": str(guard.preprocessing),
+        "purifier": guard.purifier is not None,
+        "guard": guard.provenance.about(lists=False),
+    }
+    return Evaluation(
+        {**described, **setup},
+        {name: _described(each) for name, each in attacks.items()},
+        test.names,
+        {name: each.outcomes for name, each in judged.items()},
+        {name: (each.examples, each.purified) for name, each in judged.items()},
+        {name: each.review.plain() for name, each in judged.items() if each.review},
+        [*notes, *_notes(guard, attacks, test)],
+    )
+
+
+def _described(attack: Attack | Adaptive) -> dict[str, Any]:
+    own = dataclasses.asdict(attack) if dataclasses.is_dataclass(attack) else {}
+    return (
+        own
+        | dataclasses.asdict(attack.budget)
+        | {
+            "method": type(attack).__name__,
+            "knows": "guard" if isinstance(attack, Adaptive) else "classifier",
+            "targeted": getattr(attack, "targeted", False),
+            "budget": str(attack.budget),
+        }
+    )
+
+
+def _notes(guard: Guard, attacks: Mapping[str, Attack | Adaptive], test: Source) -> list[str]:
+    notes = []
+    if (test.labels == UNLABELLED).all():
+        notes.append(
+            "These images are model-labelled, so the bare accuracy on clean ones is 100% by construction."
+        )
+    if guard.provenance.false_alarm is None:
+        notes.append("The threshold is the paper's rule or was set by hand, and is not calibrated.")
+    if guard.purifier is None:
+        notes.append("This guard has no purifier, so flagged images keep the bare classifier's label.")
+    if still := [name for name, each in attacks.items() if not each.budget.moves_pixels]:
+        notes.append(f"No pixel could move under {', '.join(still)}: the budget is below one grey level.")
+    return notes

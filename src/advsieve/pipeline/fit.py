@@ -1,0 +1,168 @@
+"""From a classifier and clean images to a guard."""
+
+import secrets
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from advsieve.attacks.base import Attack, check_labels
+from advsieve.attacks.budget import Budget
+from advsieve.data.source import UNLABELLED, ImageSet
+from advsieve.detectors import Detector
+from advsieve.detectors.base import above
+from advsieve.errors import InputError
+from advsieve.guard.calibration import (
+    DEFAULT_FALSE_ALARM,
+    check_calibration_size,
+    check_can_flag,
+    conformal_threshold,
+)
+from advsieve.guard.core import Guard, reseeded
+from advsieve.guard.provenance import Provenance
+from advsieve.images import Pairs, mark_of
+from advsieve.loops.runtime import Runtime
+from advsieve.loops.sets import FitData
+from advsieve.loops.shards import map_images
+from advsieve.metrics import rate
+from advsieve.nets.behaviour import class_count, probe_images
+from advsieve.ops.devices import device_of, evaluating, placed
+from advsieve.part import Part
+from advsieve.pictures.preprocessing import Preprocessing
+from advsieve.pipeline.recovery import fit_recovery, recovery_plan
+from advsieve.pipeline.vetting import check_agreement, check_judged, predictions
+from advsieve.purifiers import Purifier
+from advsieve.training.recipe import RecoveryPlan
+
+
+@dataclass(frozen=True)
+class FitPlan:
+    """`eps` is the L∞ budget that the guard is for, and `attack` one that its parts should learn from.
+
+    With a `label_mend`, labels that the classifier contradicts are refused with that advice.
+    """
+
+    detector: Detector
+    eps: float
+    false_alarm: float | None = None
+    purifier: Purifier | None = None
+    recovery: RecoveryPlan | Literal["auto"] | None = "auto"
+    attack: Attack | None = None
+    label_mend: str | None = None
+    may_flag_nothing: bool = False
+
+    def __post_init__(self) -> None:
+        if (self.detector.learns or self.purifier or self.label_mend) and not Budget(
+            "linf", self.eps
+        ).moves_pixels:
+            raise InputError(
+                f"eps={self.eps:g} is less than one grey level, so there is no attack. Use 1/255 or more."
+            )
+
+    @property
+    def rate(self) -> float | None:
+        """The rate to calibrate for, or None where the method's own rule stands."""
+        unset = self.false_alarm is None and self.detector.published_threshold() is None
+        return DEFAULT_FALSE_ALARM if unset else self.false_alarm
+
+
+def fit(
+    runtime: Runtime,
+    classifier: nn.Module,
+    preprocessing: Preprocessing | None,
+    plan: FitPlan,
+    defence: ImageSet,
+    calibration: ImageSet,
+    train: Pairs | None = None,
+) -> Guard:
+    """The parts learn from `defence`, a recovery classifier from `train` if there is that, and the
+    threshold is set on `calibration`. Where images have no labels, the classifier's stand in.
+    """
+    taught, held_out = set(map(mark_of, defence.images)), [*map(mark_of, calibration.images)]
+    # A repeated image must not both teach the detector and set its threshold.
+    calibration = calibration.rows([at for at, mark in enumerate(held_out) if mark not in taught])
+    if plan.rate is not None:
+        check_calibration_size(len(calibration.names), plan.rate)
+    provenance = Provenance(plan.eps, plan.rate, seed=runtime.seed, fitted_on=sorted({*taught, *held_out}))
+    detector, purifier, recovery = plan.detector, plan.purifier, None
+    with placed(runtime.device, classifier, detector, purifier):
+        pairs = defence.images, _vetted_labels(runtime, classifier, plan, defence, calibration, provenance)
+        wanted = plan.recovery if purifier else None
+        recovering = recovery_plan(classifier, pairs[0]) if isinstance(wanted, str) else wanted
+        data = FitData(
+            runtime, classifier, pairs, plan.eps, plan.attack, bool(recovering), provenance.findings
+        )
+        for part in filter(None, (purifier, detector)):
+            fit_part(part, data)
+        if purifier and recovering:
+            recovery = fit_recovery(data, purifier, recovering, train or pairs)
+        threshold = calibrate(runtime, detector, calibration, plan.rate, plan.may_flag_nothing)
+    guard = Guard(
+        classifier,
+        detector,
+        threshold,
+        purifier,
+        recovery,
+        provenance=provenance,
+        preprocessing=preprocessing,
+    )
+    return guard.to(device_of(classifier, torch.device("cpu")))
+
+
+def fit_part(part: Part, data: FitData) -> None:
+    if getattr(part, "learns", True):
+        with placed(data.runtime.device, data.classifier, part):
+            part.reseed(data.runtime.seed)
+            part.fit_to(data)
+            part.reseed(secrets.randbits(63))
+
+
+def _vetted_labels(
+    runtime: Runtime,
+    classifier: nn.Module,
+    plan: FitPlan,
+    defence: ImageSet,
+    calibration: ImageSet,
+    provenance: Provenance,
+) -> Tensor:
+    classes = class_count(classifier, defence.images.shape[1:])
+    predicted = [predictions(runtime, classifier, each) for each in (defence, calibration)]
+    if (defence.labels == UNLABELLED).all():
+        return predicted[0]
+    check_labels(classes, labels := torch.cat([defence.labels, calibration.labels]))
+    if plan.label_mend:
+        check_agreement(labels, torch.cat(predicted), plan.label_mend)
+    provenance.accuracy = rate(predicted[0] == defence.labels)._asdict()
+    return defence.labels
+
+
+def calibrate(
+    runtime: Runtime,
+    detector: Detector,
+    clean: ImageSet,
+    false_alarm: float | None,
+    may_flag_nothing: bool = False,
+) -> float:
+    """The threshold for this rate on held-out clean images or, given no rate, the published one."""
+    if false_alarm is None and (published := detector.published_threshold()) is not None:
+        return published
+    # The detector keeps its own randomness, which may be a secret.
+    score, wanted = reseeded(detector, runtime.seed).score, false_alarm or DEFAULT_FALSE_ALARM
+    scores = map_images(runtime, "Calibrating", score, detector, clean.images, ("scores", runtime.seed))
+    check_judged(scores.isfinite(), clean.names, "detector's score is")
+    if not may_flag_nothing and (highest := _highest_score(detector, clean.images, scores)) is not None:
+        check_can_flag(scores, wanted, highest)
+    return conformal_threshold(scores, wanted)
+
+
+@torch.no_grad()
+def _highest_score(detector: Detector, clean: Tensor, scores: Tensor) -> float | None:
+    """A score that clean images share as their highest, and that noise cannot beat, is taken for a bound."""
+    if detector.highest_score is not None or (scores == scores.max()).sum() < 2:
+        return detector.highest_score
+    patterns = probe_images(clean.shape[1:])
+    noisy = torch.cat([patterns, *(patterns.lerp(each / 255, 0.9) for each in clean[:4])])
+    with evaluating(detector):
+        beaten = above(detector.score(noisy.to(device_of(detector, noisy.device))), float(scores.max())).any()
+    return None if beaten else float(scores.max())

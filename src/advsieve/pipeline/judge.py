@@ -1,0 +1,122 @@
+"""Judging a guard: one verdict per source image and attack."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from advsieve.adaptive.plan import Adaptive
+from advsieve.adaptive.review import Review
+from advsieve.attacks.base import Attack
+from advsieve.guard.core import Guard
+from advsieve.images import Pairs, as_images, to_uint8
+from advsieve.loops.runtime import Runtime
+from advsieve.loops.sets import attack_set
+from advsieve.loops.shards import map_shards, shard_rows
+from advsieve.loops.store import Tensors
+from advsieve.metrics import Outcomes
+from advsieve.nets.adapter import predict
+from advsieve.ops.devices import placed
+from advsieve.pipeline.audit import attack_guard, review_attack
+
+_EXAMPLES = 8
+_SHARDS_AT_ONCE = 32
+
+
+class Judged(NamedTuple):
+    outcomes: Outcomes
+    # The first few images, as judged and as purified, in uint8.
+    examples: Tensor
+    purified: Tensor | None
+    review: Review | None = None
+
+
+def chunk_size(runtime: Runtime, height: int, width: int) -> int:
+    """How many images to hold at once: whole shards, so that the cut changes no result."""
+    return max(_SHARDS_AT_ONCE, runtime.processes) * shard_rows(runtime, height, width)
+
+
+def judge_guard(
+    runtime: Runtime, guard: Guard, attacks: Mapping[str, Attack | Adaptive], chunks: Iterable[Pairs]
+) -> dict[str, Judged]:
+    """The outcomes of the clean uint8 images under "clean", then each attack's. Only verdicts are kept."""
+    parts = [_judge_chunk(runtime, guard, attacks, *chunk, first=not at) for at, chunk in enumerate(chunks)]
+    return {name: _joined([part[name] for part in parts]) for name in parts[0]}
+
+
+def _judge_chunk(
+    runtime: Runtime,
+    guard: Guard,
+    attacks: Mapping[str, Attack | Adaptive],
+    images: Tensor,
+    labels: Tensor,
+    first: bool,
+) -> dict[str, Judged]:
+    judged = {"clean": judge_images(runtime, "clean", guard, images, labels)}
+    clean = judged["clean"].outcomes
+    for name, attack in attacks.items():
+        if isinstance(attack, Adaptive):
+            attack = attack if first else replace(attack, effort=replace(attack.effort, study=0))
+            judged[name] = judge_adaptive(runtime, name, attack, guard, images / 255, labels)[0]
+            outcomes = judged[name].outcomes
+            succeeded = clean.correct(clean.classifier_label) & ~outcomes.correct(outcomes.classifier_label)
+            outcomes = outcomes._replace(succeeded=succeeded)
+        else:
+            attacked = attack_set(runtime, f"Attacking with {name}", attack, guard.classifier, images, labels)
+            judged[name] = judge_images(runtime, name, guard, attacked.images, labels)
+            outcomes = judged[name].outcomes._replace(
+                target=attacked.targets, succeeded=attacked.succeeded, out_of_budget=attacked.out_of_budget
+            )
+        judged[name] = judged[name]._replace(outcomes=outcomes)
+    return (
+        judged
+        if first
+        else {
+            name: each._replace(examples=images[:0].clone(), purified=None) for name, each in judged.items()
+        }
+    )
+
+
+def _joined(parts: list[Judged]) -> Judged:
+    outcomes = Outcomes(*map(torch.cat, zip(*(part.outcomes for part in parts), strict=True)))
+    reviews = [part.review for part in parts if part.review]
+    return parts[0]._replace(outcomes=outcomes, review=Review.joined(reviews) if reviews else None)
+
+
+def judge_adaptive(
+    runtime: Runtime, name: str, attack: Adaptive, guard: Guard, images: Tensor, labels: Tensor
+) -> tuple[Judged, Tensor]:
+    """The fresh verdicts on the worst images found, with their review, and those images."""
+    findings, traits = attack_guard(runtime, f"Attacking with {name}", attack, guard, images, labels)
+    judged = judge_images(runtime, name, guard, findings.images, labels)
+    undetected = judged.outcomes.undetected_errors()
+    review = review_attack(runtime, attack, guard, traits, images, labels, findings, undetected)
+    return judged._replace(review=review), findings.images
+
+
+def judge_images(runtime: Runtime, name: str, guard: Guard, images: Tensor, labels: Tensor) -> Judged:
+    guard = guard.reseeded(runtime.seed)
+
+    def work(images: Tensor) -> Tensors:
+        verdict = guard(images)
+        purified_label = verdict.label.clone()
+        purified_label[~verdict.flagged] = guard.recover(images[~verdict.flagged])
+        bare = predict(guard.classifier, as_images(images))
+        return verdict._asdict() | {"classifier_label": bare, "purified_label": purified_label}
+
+    verdicts = map_shards(
+        runtime,
+        f"Judging {name}",
+        work,
+        guard,
+        (images,),
+        ("verdicts", runtime.seed),
+    )
+    examples = to_uint8(images[:_EXAMPLES]).clone()
+    with placed(runtime.device, guard):
+        purified = None if guard.purifier is None else to_uint8(guard.purify(examples))
+    never = torch.zeros_like(labels).bool()
+    outcomes = Outcomes(labels, torch.full_like(labels, -1), succeeded=never, out_of_budget=never, **verdicts)
+    return Judged(outcomes, examples, purified)

@@ -1,0 +1,74 @@
+"""The recovery classifier: a copy of the classifier, fine-tuned on purified images."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from advsieve.attacks.budget import Budget
+from advsieve.attacks.pgd import Pgd
+from advsieve.images import Pairs, to_uint8
+from advsieve.loops.sets import FitData
+from advsieve.loops.shards import map_images
+from advsieve.nets.behaviour import class_count
+from advsieve.ops.devices import copy_of
+from advsieve.training.fit import train
+from advsieve.training.modules import ClassifierModule
+from advsieve.training.recipe import Recipe, RecoveryPlan
+
+# One image in this many is also shown clean, since false alarms reach the recovery classifier too.
+_CLEAN_EVERY = 4
+_CURVE_IMAGES = 256
+_IMAGES_PER_CLASS = 3
+
+
+def recovery_plan(classifier: nn.Module, images: Tensor) -> RecoveryPlan | None:
+    """For these few images. With very few of each class, fine-tuning would forget more than it learns."""
+    count, _, height, width = images.shape
+    # A frozen TorchScript network has no weights to tune.
+    tunable = any(each.is_floating_point() for each in classifier.parameters())
+    if not tunable or count < _IMAGES_PER_CLASS * class_count(classifier, images.shape[1:]):
+        return None
+    return RecoveryPlan(count, Recipe(10, 32 if height * width <= 64**2 else 8, 0.01, one_cycle=True))
+
+
+def fit_recovery(data: FitData, purifier: nn.Module, plan: RecoveryPlan, examples: Pairs) -> nn.Module:
+    runtime, (clean, labels) = data.runtime, (column[: plan.images] for column in examples)
+    untargeted = Pgd(Budget("linf", data.eps), plan.attack_steps, half=runtime.half)
+    # With untargeted attacks alone, it could learn to read the label off the perturbation.
+    shares = {untargeted: np.s_[:], replace(untargeted, targeted=True): np.s_[::2]}
+    images, truths = [clean[1::_CLEAN_EVERY]], [labels[1::_CLEAN_EVERY]]
+    for attack, share in shares.items():
+        title = f"Attacking for recovery, {'targeted' if attack.targeted else 'untargeted'}"
+        images.append(data.attacked(title, attack, clean[share], labels[share]).images)
+        truths.append(labels[share])
+
+    def purified(images: Tensor) -> Tensor:
+        return map_images(
+            runtime,
+            "Purifying",
+            lambda shard: to_uint8(purifier(shard / 255)),
+            purifier,
+            images,
+            ("purified", None),
+        )
+
+    # These serve only the logged curves.
+    watched, answers = (column[: min(_CURVE_IMAGES, len(clean) // 4 + 1)] for column in data.defence)
+    validation = (
+        purified(data.attacked("Attacking for the curves", untargeted, watched, answers).images),
+        answers,
+    )
+    recovery = copy_of(data.classifier)
+    for weights in recovery.parameters():
+        weights.requires_grad_(weights.is_floating_point())
+    learner = ClassifierModule(recovery, plan.training, "recovery")
+    train(
+        runtime,
+        learner,
+        (purified(torch.cat(images)), torch.cat(truths)),
+        validation,
+        runtime.training_precision(),
+    )
+    return recovery

@@ -1,1 +1,0 @@
-"""The steps of training and evaluation: typed arguments in, artefacts out."""

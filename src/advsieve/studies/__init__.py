@@ -1,1 +1,0 @@
-"""Whole experiments: they call the stages, and return reports."""

@@ -1,0 +1,1 @@
+"""LightningModules and their data, which also work in a Trainer of your own."""

@@ -1,0 +1,134 @@
+"""The LightningModules that train classifiers and regressors."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from pytorch_lightning import LightningModule
+from torch import Tensor, nn
+
+from advsieve.attacks.budget import Budget
+from advsieve.attacks.pgd import Pgd
+from advsieve.errors import InputError
+from advsieve.images import Pairs
+from advsieve.nets.adapter import logits_of
+from advsieve.ops.devices import eval_mode
+from advsieve.training.augment import augment
+from advsieve.training.recipe import Hardening, Recipe
+
+# Over this share of the steps, the rate warms up and a hardening budget grows. At once, either can stall.
+_RAMP = 0.2
+
+
+class Learner(LightningModule):
+    """Fits a network by a recipe, and logs each epoch's means under `name/`."""
+
+    def __init__(self, network: nn.Module, recipe: Recipe, name: str = "classifier") -> None:
+        super().__init__()
+        self.network, self.recipe, self.name = network, recipe, name
+
+    def prepared(self, images: Tensor, targets: Tensor) -> Tensor:
+        return augment(images, self.recipe.shift, self.recipe.flip)
+
+    def measure(self, images: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        """The `loss`, and anything else worth watching."""
+        raise NotImplementedError
+
+    def training_step(self, batch: Pairs) -> Tensor:
+        return self._step("train", self.prepared(*batch), batch[1])
+
+    def validation_step(self, batch: Pairs) -> None:
+        self._step("val", *batch)
+
+    def _step(self, split: str, images: Tensor, targets: Tensor) -> Tensor:
+        measures = self.measure(images, targets)
+        plain = {f"{split}_{key}": value for key, value in measures.items()}
+        named = {
+            f"{self.name}/{key}": value
+            for key, value in (plain | {"epoch": self.current_epoch + 1.0}).items()
+        }
+        # The plain names are for a callback that serves every network of a run.
+        for values, logged in ((named, True), (plain, False)):
+            self.log_dict(
+                values,
+                logger=logged and None,
+                on_step=False,
+                on_epoch=True,
+                batch_size=len(images),
+                sync_dist=True,
+            )
+        return measures["loss"]
+
+    def on_train_epoch_end(self) -> None:
+        if not self.trainer.callback_metrics["train_loss"].isfinite():
+            raise InputError(f"Training the {self.name} diverged. Lower its rate, now {self.recipe.rate:g}.")
+
+    def configure_optimizers(self) -> Any:
+        recipe, steps = self.recipe, int(self.trainer.estimated_stepping_batches)
+        usual: dict[str, Any] = {"lr": recipe.rate, "weight_decay": recipe.weight_decay}
+        if recipe.optimizer:
+            optimiser = _called(recipe.optimizer, self.parameters(), usual)
+        else:
+            optimiser = torch.optim.SGD(
+                self.parameters(), momentum=0.9, nesterov=recipe.one_cycle, foreach=True, **usual
+            )
+
+        def share(step: int) -> float:
+            up, down = (step + 1) / steps / _RAMP, (steps - step) / ((1 - _RAMP) * steps)
+            return min(up, down, 1) if recipe.one_cycle else 1
+
+        if recipe.scheduler:
+            scheduler = _called(
+                recipe.scheduler, optimiser, {"total_steps": steps, "T_max": steps, "max_lr": recipe.rate}
+            )
+        else:
+            scheduler = torch.optim.lr_scheduler.LambdaLR(optimiser, share)
+        on_plateau = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+        schedule = {"interval": "epoch", "monitor": "val_loss"} if on_plateau else {"interval": "step"}
+        return {"optimizer": optimiser, "lr_scheduler": {"scheduler": scheduler, **schedule}}
+
+
+class ClassifierModule(Learner):
+    """With `hardening`, every batch is attacked at `eps` before it is learnt (Madry et al. 2018)."""
+
+    def __init__(
+        self,
+        network: nn.Module,
+        recipe: Recipe,
+        name: str = "classifier",
+        hardening: Hardening | None = None,
+        eps: float = 0.0,
+    ) -> None:
+        super().__init__(network, recipe, name)
+        self.hardening, self.eps = hardening, eps
+
+    def forward(self, images: Tensor) -> Tensor:
+        return logits_of(self.network, images)
+
+    def prepared(self, images: Tensor, targets: Tensor) -> Tensor:
+        if self.hardening is None:
+            return super().prepared(images, targets)
+        ramp = min(1.0, (self.global_step + 1) / self.trainer.estimated_stepping_batches / _RAMP)
+        budget = Budget("linf", min(1.0, self.eps * self.hardening.eps_scale * ramp), rounded=False)
+        generators = [np.random.default_rng(int(torch.randint(2**62, ())))] * len(images)
+        attack = Pgd(budget, self.hardening.steps, self.hardening.travel)
+        with eval_mode(self.network):
+            return attack(self.network, super().prepared(images, targets), targets, generators)
+
+    def measure(self, images: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        loss = F.cross_entropy(logits := self(images), targets, label_smoothing=self.recipe.smoothing)
+        return {"loss": loss, "accuracy": (logits.argmax(1) == targets).float().mean()}
+
+
+class RegressorModule(Learner):
+    def measure(self, images: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        return {"loss": F.mse_loss(self.network(images), targets)}
+
+
+def _called(make: Callable[..., Any], first: Any, usual: dict[str, Any]) -> Any:
+    """With those of the `usual` arguments that it takes and was not given."""
+    takes, given = inspect.signature(make).parameters, getattr(make, "keywords", {})
+    return make(first, **{key: value for key, value in usual.items() if key in takes and key not in given})
