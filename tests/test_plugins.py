@@ -28,8 +28,8 @@ def test_the_pages_commands(plugins, digits):
         shlex.split(line) for line in re.findall(r"^advsieve (.*)", PAGE, re.MULTILINE)
     )
     assert advsieve(train[0], *QUIET, "classifier.widths=[8,16,32]", *train[1:]) == 0
-    save("uploads/clean.png", digits[0][0])
-    save("uploads/noisy.png", (digits[0][0] + 0.3 * torch.randn(28, 28).sign()).clamp(0, 1))
+    save("uploads/clean.png", digits[0][1])
+    save("uploads/noisy.png", (digits[0][1] + 0.3 * torch.randn(28, 28).sign()).clamp(0, 1))
     assert advsieve(*scan[:4]) == 2 and advsieve(*scan, "--output", "v.csv") == 1
     assert [row["flagged"] for row in rows_of("v.csv")] == ["0", "1"]
     assert advsieve("purify", *scan[1:], "--output", "clean") == 0

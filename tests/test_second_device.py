@@ -2,6 +2,7 @@
 
 import copy
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ import advsieve
 from advsieve import FusedDetector, Guard, Purifier
 from advsieve.attacks.budget import Budget
 from advsieve.attacks.pgd import Pgd
+from advsieve.bm3d import backends
+from advsieve.bm3d.search import search
 from advsieve.detectors import MagNet, ShuffleDetect
 from advsieve.detectors.margin import MarginDetector
 from advsieve.loops.runtime import Runtime
@@ -109,3 +112,16 @@ def test_an_adaptive_batch_of_resnet_50_fits_8_gb(photo):
         rows = detector.measure(photo[..., :224, :224].clone().requires_grad_())
     batch = gpu_batch_size(8 * 10**9, 224**2, detector.passes)
     assert rows.requires_grad and 2e9 < batch * sum(kept.values()) < 5e9
+
+
+def test_the_search_matches_no_more_pixels_at_once_than_denoising_does(monkeypatch):
+    definition, sizes = backends._DEFINITION, []
+
+    def match(guides, stage):
+        sizes.append(guides.numel())
+        return definition.match(guides, stage)
+
+    monkeypatch.setattr(backends, "_DEFINITION", replace(definition, match=match, batch=4096))
+    images, network = torch.rand(9, 3, 16, 16), torch.nn.Flatten()
+    search(network, images, images, network(images).argmax(1), [0, 0.1, 0.2, 0.3], backend="torch")
+    assert max(sizes) == 4096

@@ -47,6 +47,8 @@ def run(settings: EvaluateSettings, folder: Path) -> None:
         runtime,
         logs,
     ):
+        if "folder" in guard.provenance.findings:
+            announce(runtime, f"Guard: {guard.provenance.findings['folder']}")
         announce(runtime, f"Judging {len(test):,} of {len(splits.test):,} test images of {dataset.name}.")
         _check_folder_labels(runtime, settings, guard, splits)
         _refit(runtime, settings, guard, wanted, splits)

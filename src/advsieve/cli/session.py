@@ -49,9 +49,7 @@ def tracked(
 ) -> Iterator[tuple[Runtime, Logs]]:
     """`signature` is what a given classifier computes. No cached result is shared with one that differs."""
     runtime, job = runtime_of(settings), HydraConfig.get().job.config_name or ""
-    with Logs(
-        folder if runtime.leads else None, job, settings.plain(), **settings.logger.model_dump()
-    ) as logs:
+    with Logs(folder, runtime.leads, job, settings.plain(), **settings.logger.model_dump()) as logs:
         yield replace(runtime, store=Store(cache_folder() / "stages", signature), loggers=logs.loggers), logs
 
 

@@ -102,7 +102,7 @@ class TrainerSettings(Section):
     accelerator: Literal["auto", "cpu", "cuda", "gpu"] | Built
     devices: PositiveInt | Literal["auto", -1] | list[NonNegativeInt]
     num_nodes: PositiveInt
-    precision: str
+    precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed"]
     progress: bool
 
     @model_validator(mode="after")
@@ -113,8 +113,6 @@ class TrainerSettings(Section):
             raise InputError(
                 f"Lightning's Trainer has no {key!r}." + "".join(f" Did you mean {each}?" for each in close)
             )
-        if "true" in self.precision and "32" not in self.precision:
-            raise InputError("A guard keeps its weights in float32. Use a precision such as bf16-mixed.")
         return self
 
 

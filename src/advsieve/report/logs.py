@@ -39,18 +39,18 @@ def require_login(purpose: str) -> None:
 
 
 class Logs:
-    """With no folder it logs nothing, as befits every process but the first. Only `mode="online"` sends
+    """Only the process that `leads` logs anything. Only `mode="online"` sends
     anything, and nothing ever prompts.
     """
 
     def __init__(
-        self, folder: Path | None, job: str, config: dict[str, Any], name: str, mode: str, **where: Any
+        self, folder: Path, leads: bool, job: str, config: dict[str, Any], name: str, mode: str, **where: Any
     ) -> None:
-        self.folder, self.loggers, self._variables = folder, list[Logger](), dict[str, str]()
+        # Every process has one, as some callbacks refuse to run without.
+        self.loggers: list[Logger] = [CSVLogger(folder, "logs")]
+        self.folder, self.leads, self._variables = folder, leads, dict[str, str]()
         self._wandb: WandbLogger | None = None
-        if folder is not None:
-            self.loggers.append(CSVLogger(folder, "logs"))
-        if folder is None or name != "wandb" or mode == "disabled":
+        if not leads or name != "wandb" or mode == "disabled":
             return
         # Otherwise its logs, and copies of the pictures in tables, would stay in the home folder.
         places = {f"WANDB_{each}_DIR": str(folder / "wandb" / each.lower()) for each in ("DATA", "CACHE")}
@@ -73,7 +73,7 @@ class Logs:
         return self
 
     def __exit__(self, _: Any, error: BaseException | None, __: Any) -> None:
-        if self.folder is not None:
+        if self.leads:
             self.loggers[0].save()
             with suppress(FileNotFoundError):
                 shutil.copyfile(
