@@ -69,4 +69,5 @@ def main() -> None:
         print(f"\n## {name}\n\n{markdown(rows)}", flush=True)
 
 
-main()
+if __name__ == "__main__":
+    main()

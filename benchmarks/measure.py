@@ -12,13 +12,15 @@ from skimage import data
 from torch import Tensor
 
 from advsieve.data import mnist, photos
+from advsieve.pictures.preprocessing import Preprocessing
 
 Row = dict[str, Any]
 
 
 def photo_crops(count: int, side: int) -> Tensor:
     """Crops of the embedded colour photos. No BM3D setting was chosen on them."""
-    crops = photos.read_photos(photos.SCENES[:-1], count).load().images / 255
+    squashed = Preprocessing.squashing((3, 224, 224))
+    crops = photos.read_photos(photos.SCENES[:-1], count, squashed).load().images / 255
     return crops if side == 224 else F.interpolate(crops, side, mode="bilinear", antialias=True)
 
 

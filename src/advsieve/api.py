@@ -70,6 +70,7 @@ def fit_guard(
         names, inputs, preprocessing = model_inputs(network, images, **steps)
         given = ImageSet(names, inputs, as_labels(labels, len(names)).cpu())
         guard = fit(runtime, network, preprocessing, plan, *halved(given, plan.rate, seed))
+    guard.provenance.findings.pop("lambda_sample", None)  # a chart's points, which only a logger draws
     guard.provenance.class_names = list(network.class_names) if isinstance(network, Normalised) else []
     return guard
 
