@@ -78,7 +78,7 @@ def interfaces(guard: Path) -> Iterator[Row]:
             Path(scratch, "large"), F.interpolate(photo_crops(1, 224), (1500, 2000), mode="bilinear"), 1
         )
         inputs = {"1 file": folders[1], "5,000 files": folders[5000], "3 megapixels": large}
-        out, quiet = Path(scratch, "out"), ["dataset=folder", "logger=csv", f"output_dir={scratch}/run"]
+        out, quiet = Path(scratch, "out"), ["dataset=folder", "logger=csv"]
         jobs = {
             "import torch": ([*python, "import torch"], None),
             "import advsieve, and its Guard; --help": (
@@ -98,7 +98,7 @@ def interfaces(guard: Path) -> Iterator[Row]:
         for count in (8, 128):
             jobs[f"audit {count} files"] = (
                 [*python, _AUDIT, folders[count], guard],
-                [*audit, f"data_dir={folders[count]}"],
+                [*audit, f"data_dir={folders[count]}", f"output_dir={scratch}/audit-{count}"],
             )
         train = [*_COMMAND, "train", *quiet, "classifier.name=advsieve.nets.convnet:ConvNet"]
         train += [f"+classifier.{key}={value}" for key, value in loaded.classifier.config.items()]
@@ -106,7 +106,7 @@ def interfaces(guard: Path) -> Iterator[Row]:
         for count in (100, 600):
             jobs[f"fit on {count} files"] = (
                 [*python, _FIT, folders[count], guard],
-                [*train, f"data_dir={folders[count]}"],
+                [*train, f"data_dir={folders[count]}", f"output_dir={scratch}/fit-{count}"],
             )
         _run(*jobs["purify 1 file"][1])  # compiles the kernels
         for name, commands in jobs.items():
