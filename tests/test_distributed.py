@@ -121,7 +121,7 @@ def test_a_dead_rank_ends_the_job_and_the_same_command_finishes_it(tmp_path, mon
         "dataset.calibration=100",
     )
     job = start(*command, XDG_CACHE_HOME=str(tmp_path))
-    while job.poll() is None and not any(tmp_path.glob("advsieve/stages/epochs/*.ckpt")):
+    while job.poll() is None and not any(tmp_path.glob("advsieve/stages/epochs/*.safetensors")):
         time.sleep(0.02)
     for child in psutil.Process(job.pid).children():
         child.send_signal(signal.SIGKILL)

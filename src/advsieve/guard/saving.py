@@ -111,7 +111,7 @@ def load(
             name: Behaviour(state.pop(f"behaviour.{name}"), each)
             for name, each in probe.get("tolerance", {}).items()
         }
-    except (FileNotFoundError, ValueError, KeyError, TypeError, RuntimeError) as error:
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
         raise damaged(folder, f"{type(error).__name__}: {error}") from error
     mend, lent = "Pass the one that the guard was made for", classifier is not None or own_parts(guard)
     try:

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import inspect
 import json
-import os
 import pickle
 import sys
 from collections.abc import Iterable, Mapping
@@ -122,17 +121,10 @@ class Store:
         checksum = tensors.pop("checksum", torch.empty(0))
         return tensors if checksum.tolist() == list(fingerprint(tensors).encode()) else None
 
-    def place(self, stage: str, key: str, suffix: str) -> Path | None:
-        """Where a file of another kind can be kept, if anywhere."""
-        with suppress(OSError):
-            if self.folder is not None:
-                (self.folder / stage).mkdir(parents=True, exist_ok=True)
-                return (
-                    self._path(stage, key).with_suffix(suffix)
-                    if os.access(self.folder / stage, os.W_OK)
-                    else None
-                )
-        return None
+    def drop(self, stage: str, key: str) -> None:
+        if self.folder is not None:
+            with suppress(OSError):
+                self._path(stage, key).unlink()
 
     def put(self, stage: str, key: str, tensors: Tensors) -> None:
         if self.folder is None or not self._writable:

@@ -1,8 +1,6 @@
 """Training a network once: the result is stored, and an interrupted run goes on from its last epoch."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -10,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 from pytorch_lightning import Callback, Trainer
-from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.callbacks import Checkpoint
 
 from advsieve.images import Pairs
 from advsieve.loops.runtime import Runtime
 from advsieve.loops.shards import from_first_process
-from advsieve.loops.store import fingerprint, packed
+from advsieve.loops.store import Store, fingerprint, packed
 from advsieve.ops.devices import Network, in_eval_mode, placed
 from advsieve.training.data import ImageDataModule
 from advsieve.training.modules import Learner
@@ -38,8 +36,21 @@ class SeedEachEpoch(Callback):
         torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
 
 
-class _LastEpoch(ModelCheckpoint):
-    """A class of its own, so that Lightning keeps its state apart from that of the user's checkpoints."""
+class _LastEpoch(Checkpoint):
+    """Lightning's checkpoint, kept in the store. Other runs share that, and Lightning's own writes are not
+    safe from them.
+    """
+
+    def __init__(self, store: Store, key: str, scratch: Path) -> None:
+        self.store, self.key, self.path = store, key, scratch / "last.ckpt"
+
+    def on_train_epoch_end(self, trainer: Trainer, _: Any) -> None:
+        trainer.save_checkpoint(self.path, weights_only=False)
+        if trainer.is_global_zero:
+            content = torch.frombuffer(bytearray(self.path.read_bytes()), dtype=torch.uint8)
+            self.store.put(
+                "epochs", self.key, {"checkpoint": content, "done": torch.tensor(trainer.current_epoch + 1)}
+            )
 
 
 def train(
@@ -57,16 +68,15 @@ def train(
     if state := from_first_process(runtime, lambda: store.get(name, key)):
         runtime.say(f"Reusing the trained {name} network.")
     else:
-        last = store.place("epochs", key, ".ckpt")
-        callbacks: list[Callback] = [SeedEachEpoch(runtime.seed)]
-        if last:
-            callbacks.append(
-                _LastEpoch(last.parent, last.stem, enable_version_counter=False, save_on_train_epoch_end=True)
-            )
-        trainer = runtime.trainer(name, callbacks, max_epochs=learner.recipe.epochs, precision=precision)
         module = ImageDataModule(data, validation, learner.recipe.batch_size, runtime.seed)
         with TemporaryDirectory() as scratch, placed(None, network), torch.random.fork_rng():
-            resumed = _resumed(runtime, name, last, Path(scratch))
+            last, resumed = _LastEpoch(store, key, Path(scratch)), None
+            callbacks = [SeedEachEpoch(runtime.seed), *[last] * (store.folder is not None)]
+            trainer = runtime.trainer(name, callbacks, max_epochs=learner.recipe.epochs, precision=precision)
+            # The first process's, since other nodes have other disks.
+            if kept := from_first_process(runtime, lambda: store.get("epochs", key)):
+                runtime.say(f"Going on with the {name} network after epoch {int(kept['done'])}.")
+                (resumed := last.path).write_bytes(kept["checkpoint"].numpy().data)
             with runtime.running(trainer, f"Training the {name} network"):
                 trainer.fit(learner.train(), datamodule=module, ckpt_path=resumed, weights_only=True)
             # Batch statistics differ a little between processes, and all must go on with one network.
@@ -74,23 +84,6 @@ def train(
         network.zero_grad()
         if runtime.leads:
             store.put(name, key, state)
-            if last:
-                last.unlink(missing_ok=True)
+            store.drop("epochs", key)
     network.load_state_dict(state)
     in_eval_mode(network)
-
-
-def _resumed(runtime: Runtime, name: str, last: Path | None, scratch: Path) -> Path | None:
-    """A copy of the first process's checkpoint, if it has a sound one. Other nodes have other disks."""
-
-    def read() -> tuple[bytes, int] | None:
-        with suppress(Exception):
-            content = last.read_bytes()  # type: ignore[union-attr]
-            return content, torch.load(BytesIO(content), "cpu", weights_only=True)["epoch"] + 1
-        return None
-
-    if not (found := from_first_process(runtime, read)):
-        return None
-    runtime.say(f"Going on with the {name} network after epoch {found[1]}.")
-    (scratch / "last.ckpt").write_bytes(found[0])
-    return scratch / "last.ckpt"
