@@ -1,4 +1,4 @@
-"""What the fused detector's parts and lessons add, how it meets other photos, and ShuffleDetect's grids.
+"""How the fused guard generalises and repairs, how it meets other photos, and ShuffleDetect's grids.
 
     python -m benchmarks.detection MEASURE --guard DIR --data-dir DIR [SETTING ...]
 
@@ -6,28 +6,29 @@ The settings are those of evaluate.py, whose stored attack sets are reused.
 """
 
 import argparse
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from io import BytesIO
 from pathlib import Path
 from statistics import mean
 
 import hydra
 import torch
-import torch.nn.functional as F
 from omegaconf import OmegaConf
 from torch import Tensor
 
-from advsieve import Guard
+from advsieve import Guard, denoise
+from advsieve.attacks.base import sent_through
 from advsieve.attacks.budget import Budget
-from advsieve.attacks.pgd import Pgd, log_odds_against, required_gradient
+from advsieve.attacks.pgd import Pgd
 from advsieve.cli import build
 from advsieve.cli.main import keep_freed_memory
-from advsieve.cli.settings import parse
+from advsieve.cli.settings import EvaluateSettings, parse
 from advsieve.data.splits import open_splits
 from advsieve.data.tree import FileTree
-from advsieve.detectors.curriculum import attacked_lessons, clean_lessons, lesson_count, with_unfamiliar
-from advsieve.detectors.fused import FAMILIES, PARTS, STATISTICS, VIEWS, FusedDetector
+from advsieve.detectors.curriculum import FAMILIES, attacked_lessons, clean_lessons, lesson_count
+from advsieve.detectors.fused.detector import USUAL_PARTS, FusedDetector
+from advsieve.detectors.fused.evidence import STATISTICS, spans_of
 from advsieve.detectors.shuffle import ShuffleDetect
 from advsieve.experiments.shuffle_paper.tables import sequential_cells
 from advsieve.files import cache_folder
@@ -38,22 +39,23 @@ from advsieve.loops.sets import FitData, attack_set
 from advsieve.loops.store import Store
 from advsieve.metrics import auroc, rate
 from advsieve.nets.adapter import predict
+from advsieve.nets.behaviour import signature_of
 from advsieve.ops.colour import to_grey
+from advsieve.ops.devices import batch_size_for
 from advsieve.pictures.decode import read_image
-from advsieve.report.tables import Table, Value, cell
+from advsieve.report.tables import Cell, Table, Value, cell
+from benchmarks import unlisted
 from benchmarks.measure import timed
 from benchmarks.results import write_tables
+
+_FAMILY_OF = {"pgd_faint": "pgd"} | dict.fromkeys(["jpeg", "jpeg_proof", "webp"], "upload")
 
 
 class Bench:
     def __init__(self, options: argparse.Namespace) -> None:
         self.guard, self.options = Guard.load(options.guard), options
-        with hydra.initialize_config_module("advsieve.conf", version_base="1.3"):
-            config = hydra.compose(
-                "evaluate", [f"dataset={self.guard.about['dataset']}", "output_dir=.", *options.settings]
-            )
-        self.settings = parse("evaluate", OmegaConf.to_container(config, resolve=True))
-        sizes = self.guard.about["splits"]
+        self.settings = self.composed(*options.settings)
+        sizes = self.guard.about["splits"] or {"defence": 0, "calibration": 0}
         self.splits = open_splits(
             self.settings.dataset.name,
             options.data_dir,
@@ -61,80 +63,94 @@ class Bench:
             sizes["calibration"],
             self.guard.preprocessing,
         )
-        self.runtime = Runtime(store=Store(cache_folder() / "stages"))
+        # As train.py and evaluate.py name their entries.
+        signature = signature_of(self.guard.classifier, self.guard.image_shape)
+        self.fitting, self.runtime = (
+            Runtime(store=Store(cache_folder() / "stages", each)) for each in (None, signature)
+        )
 
-    def attacks(self, split: str = "test") -> tuple[Tensor, Tensor, dict[str, tuple[Tensor, Tensor]]]:
+    def composed(self, *settings: str) -> EvaluateSettings:
+        with hydra.initialize_config_module("advsieve.conf", version_base="1.3"):
+            config = hydra.compose(
+                "evaluate",
+                [f"dataset={self.guard.about['dataset'] or 'imagenet'}", "output_dir=.", *settings],
+            )
+        return parse("evaluate", OmegaConf.to_container(config, resolve=True))
+
+    def attacks(
+        self, split: str = "test", *settings: str
+    ) -> tuple[Tensor, Tensor, dict[str, tuple[Tensor, Tensor]]]:
         """The split's images and labels, and each attack's images with where it succeeded."""
         _, images, labels = getattr(self.splits, split).load(self.settings.limit)
         sets = {
-            name: attack_set(self.runtime, name, attack, self.guard.classifier, images, labels)
-            for name, attack in build.attacks(self.settings).items()
+            name: attack_set(
+                self.runtime,
+                name,
+                sent_through(attack, self.guard.preprocessing),
+                self.guard.classifier,
+                images,
+                labels,
+            )
+            for name, attack in build.attacks(self.composed(*self.options.settings, *settings)).items()
         }
         return images, labels, {name: (each.images, each.succeeded) for name, each in sets.items()}
 
     def parts(self) -> Iterator[Table]:
-        classifier, runtime, whole = self.guard.classifier, self.runtime, FusedDetector(self.guard.classifier)
-        data = FitData(runtime, classifier, self.splits.defence.load()[1:], self.guard.provenance.eps)
-        measured = partial(data.measured, whole, whole.measure)
-        pool = clean_lessons(data.defence[0], count := lesson_count(data.defence[0]), runtime.seed)
-        made = dict(attacked_lessons(data, FAMILIES, pool, count))
-        lessons = measured(torch.cat(list(made.values()))).split([len(each) for each in made.values()])
-        test, _, attacked = self.attacks()
-        clean, calibration, test = (
-            measured(each)
-            for each in (with_unfamiliar(pool, runtime.seed), self.splits.calibration.load().images, test)
+        """Over the suites `broad` and `field`."""
+        guard, whole = self.guard, FusedDetector(self.guard.classifier)
+        data = FitData(
+            self.fitting,
+            guard.classifier,
+            self.splits.defence.load()[1:],
+            guard.provenance.eps,
+            preprocessing=guard.preprocessing,
+        )
+        measured, count = partial(data.measured, whole, whole.measure), lesson_count(data.defence[0])
+        lessons = {family: measured(each) for family, each in attacked_lessons(data, FAMILIES, count)}
+        clean = measured(clean_lessons(data.defence[0], count, self.runtime.seed))
+        calibration, spans = (
+            measured(self.splits.calibration.load().images),
+            spans_of(whole.parts, clean.shape[1]),
         )
         attacked = {
             name: measured(images[succeeded])
-            for name, (images, succeeded) in attacked.items()
-            if succeeded.any()
+            for suite in ("broad", "field")
+            for name, (images, succeeded) in self.attacks("test", f"suite={suite}")[2].items()
         }
-        spans = whole.columns(clean.shape[1])
 
-        def flags(parts: tuple[str, ...], without: str = "") -> dict[str, Tensor]:
-            detector = FusedDetector(classifier, parts=parts)
+        @cache
+        def flags(parts: tuple[str, ...] = USUAL_PARTS, without: str = "") -> dict[str, Tensor]:
+            detector = FusedDetector(guard.classifier, parts=parts)
             kept = [at for part in detector.parts for at in spans[part]]
-            taught = torch.cat(
-                [rows for family, rows in zip(made, lessons, strict=True) if family != without]
-            )
+            taught = torch.cat([rows for family, rows in lessons.items() if family != without])
             detector.learn(clean[:, kept], taught[:, kept])
-            threshold = conformal_threshold(detector.experts(calibration[:, kept]), 0.02)
-            return {
-                name: detector.experts(rows[:, kept]) > threshold
-                for name, rows in ({"clean": test} | attacked).items()
-            }
+            threshold = conformal_threshold(detector.score_rows(calibration[:, kept]), 0.02)
+            return {name: detector.score_rows(rows[:, kept]) > threshold for name, rows in attacked.items()}
 
-        rows = [[name, cell(rate(each))] for name, each in flags(PARTS).items()]
-        yield Table("flagged", "Clean images and successful attacks flagged", ["images", "flagged"], rows)
+        def summary(found: dict[str, Tensor]) -> list[Cell]:
+            shares = {name: float(each.float().mean()) for name, each in found.items()}
+            return [Value(mean(shares.values())), Value(min(shares.values())), min(shares, key=shares.get)]
 
         choices = {
-            "all": PARTS,
-            "statistics alone": STATISTICS,
-            "colour NSS alone": ("nss",),
-            "responses alone": ("margin", *VIEWS),
+            "all": USUAL_PARTS,
+            "statistics alone": tuple(STATISTICS),
+            "responses alone": tuple(each for each in USUAL_PARTS if each not in STATISTICS),
         }
-        choices |= {f"without {part}": tuple(each for each in PARTS if each != part) for part in PARTS}
-        rows = []
-        for name, parts in choices.items():
-            shares = [float(each.float().mean()) for each in flags(parts).values()]
-            rows.append([name, *(Value(share) for share in shares), Value(mean(shares[1:]))])
-        sizes = [f"{name}, n={len(each)}" for name, each in ({"clean": test} | attacked).items()]
-        yield Table(
-            "ablation", "Images flagged, by the detector's parts", ["parts", *sizes, "mean detection"], rows
-        )
+        rows = [[name, *summary(flags(parts))] for name, parts in choices.items()]
+        yield Table("ablation", "Detection by the detector's parts", ["parts", "mean", "lowest", "on"], rows)
 
-        unseen = {name: flags(PARTS, self._family(name))[name] for name in attacked}
-        rows = [[name, self._family(name), cell(rate(each))] for name, each in unseen.items()]
-        rows.append(["mean", "", Value(mean(float(each.float().mean()) for each in unseen.values()))])
+        families = {name: name if name in FAMILIES else _FAMILY_OF.get(name, "") for name in attacked}
+        unseen = {name: flags(USUAL_PARTS, family)[name] for name, family in families.items()}
+        rows = [
+            [name, families[name] or "never fitted on", cell(rate(each))] for name, each in unseen.items()
+        ]
+        rows.append(["mean", "", summary(unseen)[0]])
         yield Table(
             "unseen",
             "Detection when the attack's family is left out of the fit",
             ["attack", "family", "detected"],
             rows,
         )
-
-    def _family(self, name: str) -> str:
-        return next(family for family in sorted(FAMILIES, key=len, reverse=True) if name.startswith(family))
 
     def sources(self) -> Iterator[Table]:
         """Each of `--photos` is a folder or archive of clean pictures."""
@@ -166,60 +182,71 @@ class Bench:
             )
         yield Table("sources", "False alarms on clean pictures from other sources", ["source", *forms], rows)
 
-    def resizing(self) -> Iterator[Table]:
-        """Attacked pictures that were enlarged or shrunk, and are brought back to size as `scan` would."""
-        _, labels, attacked = self.attacks()
-        rows = []
-        for name, (images, succeeded) in attacked.items():
-            images, cells = images[succeeded] / 255, []
-            for scale in (1, 2, 0.5):
-                sent = (
-                    to_uint8(F.interpolate(images, scale_factor=scale, mode="bicubic", antialias=True)) / 255
-                )
-                seen = torch.stack([*map(self.guard.preprocessing, sent)])
-                fools = predict(self.guard.classifier, seen / 255) != labels[succeeded]
-                cells += [cell(rate(fools)), cell(rate(self.guard.flag(seen[fools])))]
-            rows.append([name, *cells])
-        columns = [
-            f"{size}: {what}"
-            for size in ("as made", "doubled", "halved")
-            for what in ("still wrong", "of those, flagged")
-        ]
-        yield Table("resizing", "Attacks that were resized on the way", ["attack", *columns], rows)
-
-    def field(self) -> Iterator[Table]:
-        """Harmless noise, and two attacks unlike those that the detector learns from."""
+    def unlisted(self) -> Iterator[Table]:
         _, images, labels = self.splits.test.load(self.settings.limit)
-        classifier, generator = self.guard.classifier, torch.Generator().manual_seed(0)
-        right = predict(classifier, images / 255) == labels
-        noisy = to_uint8((images + 2 * torch.randn(images.shape, generator=generator)) / 255)
-        rows = [
-            [name, "", cell(rate(self.guard.flag(each)))]
-            for name, each in {"clean": images, "noise of 2 grey levels": noisy}.items()
-        ]
-        pgd = attack_set(
-            self.runtime, "PGD", Pgd(Budget("linf", 8 / 255), 30), classifier, images, labels
-        ).images
-        patched, (top, left) = images / 255, (side // 2 - 2 for side in images.shape[2:])
-        for _ in range(30):
-            gradient = required_gradient(lambda x: log_odds_against(classifier(x), labels), patched)[1]
-            place = ..., slice(top, top + 5), slice(left, left + 5)
-            patched[place] = (patched[place] + 0.1 * gradient[place].sign()).clamp(0, 1)
-        attacked = {
-            "PGD 8/255": pgd,
-            "PGD 8/255, saved as JPEG 75": self.guard.preprocess(
-                [encode_image(each, "JPEG", quality=75) for each in pgd]
-            ),
-            "a central 5×5 patch": patched,
-        }
-        for name, each in attacked.items():
-            fooled = right & (predict(classifier, to_uint8(each) / 255) != labels)
-            rows.append(
-                [name, cell(rate(fooled[right])), cell(rate(self.guard.flag(to_uint8(each)[fooled])))]
-            )
-        yield Table(
-            "field", "Of attacked images, those made wrong count", ["images", "made wrong", "flagged"], rows
+        classifier, images = self.guard.classifier, images / 255
+        batches = zip(*(each.split(batch_size_for(images)) for each in (images, labels)), strict=True)
+        made, right = (
+            [unlisted.attacked(classifier, *each) for each in batches],
+            predict(classifier, images) == labels,
         )
+        rows = []
+        for name in made[0]:
+            attacked = torch.cat([each[name] for each in made])
+            fooled = right & (predict(classifier, attacked / 255) != labels)
+            rows.append([name, cell(rate(fooled[right])), cell(rate(self.guard.flag(attacked[fooled])))])
+        rows += [
+            [f"clean: {name}", "", cell(rate(self.guard.flag(each)))]
+            for name, each in unlisted.changed(images).items()
+        ]
+        yield Table(
+            "unlisted",
+            "Of attacked images, those made wrong count",
+            ["images", "made wrong", "flagged"],
+            rows,
+        )
+
+    def repair(self) -> Iterator[Table]:
+        """`guard.purify` before the unchanged classifier. The constant is the best on these very images."""
+        _, images, labels = self.splits.test.load(self.settings.limit)
+        guard, levels = self.guard, round(255 * self.guard.provenance.eps)
+        sets = {"clean": images}
+        for level in sorted({max(1, round(levels / each)) for each in (8, 4, 2, 1)}):
+            attack = Pgd(Budget("linf", level / 255), 10)
+            sets[f"PGD {level}/255"] = attack_set(
+                self.runtime, str(attack.budget), attack, guard.classifier, images, labels
+            ).images
+
+        def right(purify: Callable[[Tensor], Tensor]) -> Tensor:
+            return torch.stack(
+                [
+                    predict(guard.classifier, purify(each / 255).clamp(0, 1)) == labels
+                    for each in sets.values()
+                ]
+            )
+
+        constants = {
+            f"{sigma}/255{f', chroma {chroma}×' * (chroma > 1)}": right(
+                partial(
+                    denoise,
+                    sigma=[min(1, sigma / 255 * each) for each in (1, chroma, chroma)][: images.shape[1]],
+                )
+            )
+            for sigma in self.options.sigmas
+            for chroma in (1, 1.7)[: images.shape[1]]
+        }
+        best = max(constants, key=lambda name: constants[name].sum())
+        ways = {
+            "no filter": right(lambda each: each),
+            f"the best constant, σ = {best}": constants[best],
+            "`guard.purify`": right(guard.purify),
+            "the whole guard": torch.stack([guard(each).label == labels for each in sets.values()]),
+        }
+        rows = [
+            [name, *(Value(float(row.float().mean())) for row in (*each, each))]
+            for name, each in ways.items()
+        ]
+        yield Table("repair", f"Accuracy under 10-step PGD, n={len(labels)}", ["way", *sets, "mean"], rows)
 
     def grids(self) -> Iterator[Table]:
         """On the defence split, since a default is chosen from it."""
@@ -271,12 +298,19 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument(
-        "measure", choices=["parts", "sources", "resizing", "field", "grids", "sequential", "screening"]
+        "measure", choices=["parts", "sources", "unlisted", "repair", "grids", "sequential", "screening"]
     )
     parser.add_argument("settings", nargs="*")
     parser.add_argument("--guard", type=Path, required=True)
     parser.add_argument("--data-dir", type=Path)
     parser.add_argument("--photos", type=Path, nargs="*", default=[])
+    parser.add_argument(
+        "--sigmas",
+        type=int,
+        nargs="*",
+        default=[15, 20, 25, 30, 40],
+        help="constants for repair, in grey levels",
+    )
     parser.add_argument("--count", type=int, default=200, help="pictures from each of --photos")
     parser.add_argument("--output", type=Path, default=Path("outputs/bench/tables.json"))
     options = parser.parse_intermixed_args()

@@ -22,6 +22,7 @@ _PLACES = {
     r"(data_dir=|--data-dir )\S+": r"\1DATA",
     r"(guard=|--guard )\S+": r"\1GUARD",
     r"--photos( [^-\s]\S*)+": "--photos PHOTOS...",
+    r"--others \S+": "--others OTHERS",
     r"(uploads \w+) \S+": r"\1 PHOTOS",
     r" (--output \S+|logger=\w+|trainer\.progress=\w+)": "",
 }

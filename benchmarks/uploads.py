@@ -1,16 +1,19 @@
 """Whole photos through `scan`, beside each library's own pipeline.
 
     python -m benchmarks.uploads labels PHOTOS --models NAME ...
+    python -m benchmarks.uploads cost PHOTOS --models NAME --guard DIR --others PHOTOS
     python -m benchmarks.uploads attacked PHOTOS --guard DIR
 
-PHOTOS holds a folder for each ImageNet wnid. `attacked` needs a guard for a timm model.
+PHOTOS holds a folder for each ImageNet wnid, or such folders for each of several sources.
 """
 
 import argparse
 import json
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -18,19 +21,23 @@ import timm
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from torchvision import models, transforms
+from torchvision import models
 
 from advsieve import Guard, load_classifier, read_image
-from advsieve.attacks.base import run_attack
 from advsieve.attacks.budget import Budget
 from advsieve.attacks.pgd import Pgd
+from advsieve.attacks.upload import Behind, Upload
 from advsieve.cli.main import keep_freed_memory
 from advsieve.data.imagenet import imagenet_classes
 from advsieve.detectors.margin import MarginDetector
+from advsieve.files import write_atomically
 from advsieve.images import encode_image
 from advsieve.metrics import rate
 from advsieve.nets.adapter import predict
-from advsieve.report.tables import Table, cell
+from advsieve.ops.devices import has_bfloat16
+from advsieve.ops.randomness import image_generators
+from advsieve.report.tables import Table, Value, cell
+from benchmarks.measure import timed
 from benchmarks.results import write_tables
 
 Pipeline = tuple[Callable[[Image.Image], Tensor], Callable[[Tensor], Tensor]]
@@ -90,44 +97,74 @@ def labels(options: argparse.Namespace, scratch: Path) -> Iterator[Table]:
     yield Table("labels", "`scan` beside the library's own pipeline", columns, rows)
 
 
-class _Uploaded(nn.Module):
-    def __init__(self, guard: Guard) -> None:
-        super().__init__()
-        self.classifier, self.preprocessing = guard.classifier, guard.preprocessing
-
-    def forward(self, photos: Tensor) -> Tensor:
-        return self.classifier(self.preprocessing.differentiable(photos))
-
-
 def attacked(options: argparse.Namespace, scratch: Path) -> Iterator[Table]:
-    guard, paths, rows = Guard.load(options.guard), sorted(options.photos.glob("*/*")), []
-    whole = timm.data.create_transform(**timm.data.resolve_model_data_config(guard.classifier.net))
-    crop = transforms.Compose([*whole.transforms[:2], transforms.ToTensor()])
+    guard, paths = Guard.load(options.guard), sorted(options.photos.rglob("n*/*.*"))
+    paths = [paths[at] for at in torch.linspace(0, len(paths) - 1, min(options.count, len(paths))).long()]
     truth = torch.tensor([imagenet_classes()[path.parent.name] for path in paths])
     right = predict(guard.classifier, guard.preprocess(paths)) == truth
-    for levels in (0, 3, 8):
-        (folder := scratch / str(levels)).mkdir()
-        for at, path in enumerate(paths):
-            photo = read_image(path).expand(3, -1, -1)[None]
-            if levels:
-                attack = Pgd(Budget("linf", levels / 255), options.steps)
-                photo = run_attack(attack, _Uploaded(guard), photo, truth[at : at + 1], 0).images
-            (folder / f"{at:05}.jpg").write_bytes(encode_image(photo[0], "JPEG", quality=85))
-        found = scanned(folder, options.guard, scratch)
-        flagged = torch.tensor([row["flagged"] for row in found])
-        crops = torch.stack([crop(Image.open(row["file"])) for row in found])
-        fooled = predict(guard.classifier, crops) != truth
+    target, half = Behind(Upload().through(guard.preprocessing), guard.classifier), has_bfloat16("cpu")
+    for at in torch.nonzero(right)[:, 0].tolist():
+        photo = read_image(paths[at]).expand(3, -1, -1)[None]
+        for levels in options.levels:
+            attack = Pgd(Budget("linf", levels / 255), options.steps, half=half)
+            made = attack(target, photo, truth[at : at + 1], image_generators(photo, 0, "attack"))[0]
+            for quality in (75, 85):
+                write_atomically(
+                    scratch / f"sent/{levels}-{quality}/{at}.jpg", encode_image(made, "JPEG", quality=quality)
+                )
+    flags: dict[str, list[Tensor]] = defaultdict(list)
+    for row in scanned(scratch / "sent", options.guard, scratch):
+        fooled = (
+            predict(guard.classifier, guard.preprocess([path := Path(row["file"])])) != truth[int(path.stem)]
+        )
+        flags[path.parent.name].append(torch.tensor([bool(fooled), row["flagged"]]))
+    rows = []
+    for name, found in flags.items():
+        fooled, flagged = torch.stack(found).unbind(1)
         rows.append(
             [
-                f"PGD {levels}/255" if levels else "clean",
-                cell(rate(fooled[right])),
-                cell(rate(flagged[right & fooled] if levels else flagged)),
-                cell(rate(flagged == guard(crops).flagged)),
+                "PGD {}/255, saved as JPEG {}".format(*name.split("-")),
+                cell(rate(fooled)),
+                cell(rate(flagged[fooled])),
             ]
         )
-    columns = ["photos", "made wrong", "flagged by scan", "the same flag as on timm's own crop"]
+    for source in sorted({path.parents[1] for path in paths}):
+        flagged = torch.tensor([row["flagged"] for row in scanned(source, options.guard, scratch)])
+        rows.append([f"clean, from {source.name}", "", cell(rate(flagged))])
+    columns = ["photos", "made wrong", "flagged by scan"]
+    yield Table("attacked", "Whole photos; of attacked ones, those made wrong count", columns, rows)
+
+
+@torch.no_grad()
+def cost(options: argparse.Namespace, scratch: Path) -> Iterator[Table]:
+    """Fits a default guard on PHOTOS and saves it as `--guard`. Verdicts are timed on the `--others`."""
+    classifier, paths = load_classifier(options.models[0]), sorted(options.photos.rglob("n*/*.*"))
+    truth = [imagenet_classes()[path.parent.name] for path in paths]
+    fitting, guard = timed(lambda: Guard.fit(classifier, paths, truth, progress=False))
+    guard.save(options.guard)
+    others = sorted(options.others.rglob("n*/*.*"))
+    images = guard.preprocess(others[:: -(-len(others) // options.count)])
+    bare, guarded = (
+        timed(partial(each, images))[0] / len(images) for each in (partial(predict, classifier), guard)
+    )
+    row = [
+        options.models[0],
+        torch.get_num_threads(),
+        Value(1e3 * bare, ".0f"),
+        Value(guarded / bare, ".1f"),
+        Value(fitting, ".0f"),
+        Value(fitting / bare, ",.0f"),
+    ]
+    columns = [
+        "model",
+        "threads",
+        "a bare pass, ms",
+        "a clean photo's verdict, in passes",
+        "the fit, s",
+        "the fit, in passes",
+    ]
     yield Table(
-        "attacked", "Whole photos saved as JPEG 85; of attacked ones, those made wrong count", columns, rows
+        "cost", f"The default guard from {len(paths)} photos, judging {len(images)} others", columns, [row]
     )
 
 
@@ -135,16 +172,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("measure", choices=["labels", "attacked"])
+    parser.add_argument("measure", choices=["labels", "cost", "attacked"])
     parser.add_argument("photos", type=Path)
     parser.add_argument("--models", nargs="*", default=[])
     parser.add_argument("--guard", type=Path)
-    parser.add_argument("--steps", type=int, default=20, help="of PGD")
+    parser.add_argument("--others", type=Path)
+    parser.add_argument("--count", type=int, default=140, help="photos to attack or to time")
+    parser.add_argument("--levels", type=int, nargs="*", default=[3, 8], help="budgets, in grey levels")
+    parser.add_argument("--steps", type=int, default=10, help="of PGD")
     parser.add_argument("--output", type=Path, default=Path("outputs/bench/tables.json"))
     options = parser.parse_args()
     keep_freed_memory()
     with TemporaryDirectory() as scratch:
-        measure = labels if options.measure == "labels" else attacked
+        measure = globals()[options.measure]
         write_tables("uploads", list(measure(options, Path(scratch))), options.output)
 
 

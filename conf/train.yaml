@@ -3,7 +3,7 @@ defaults:
   - _self_
   - dataset: mnist5k
   - optional classifier: ${dataset}
-  - optional regressor: ${dataset}
+  - regressor: default
   - optional recovery: ${dataset}
   - purifier: adaptive_bm3d
   - detector: fused

@@ -22,6 +22,8 @@ SMALL = [
 SHORT = [
     "suite.attacks.pgd.steps=5",
     "suite.attacks.pgd_l2_targeted.steps=5",
+    "suite.attacks.upload.steps=3",
+    "suite.attacks.patch.steps=3",
     "suite.attacks.adaptive.effort.steps=5",
 ]
 

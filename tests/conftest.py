@@ -125,5 +125,5 @@ def saved_guard(fused_guard, tmp_path, monkeypatch):
     """An empty working directory but for `guard`."""
     monkeypatch.chdir(tmp_path)
     guard = copy.deepcopy(fused_guard)
-    guard.provenance.class_names, guard.purifier.file_gain = [f"={digit}" for digit in range(10)], 2
+    guard.provenance.class_names = [f"={digit}" for digit in range(10)]
     guard.save("guard")

@@ -45,7 +45,8 @@ ATTACKS = {
 
 
 def test_the_contract_covers_every_method():
-    assert set(ATTACKS) == set(METHODS)
+    # These two are in test_threats.py, as one has a single norm and the other needs a second network.
+    assert {*ATTACKS, "rays", "transfer"} == set(METHODS)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def test_evaluating_the_latest_guard(project, tmp_path, capsys):
         metrics["attacks"]["pgd"]["success_rate"] > 0.95
         and metrics["attacks"]["pgd"]["detection_rate"] > 0.95
     )
-    assert len(rows) == 60 * 5 and all(row["image"][0].isalpha() for row in rows)
+    assert len(rows) == 60 * 7 and all(row["image"][0].isalpha() for row in rows)
     pgd = [row for row in rows if row["attack"] == "pgd"]
     assert metrics["attacks"]["pgd"]["defended_accuracy"] == np.mean(
         [row["label"] == row["true_label"] for row in pgd]
@@ -51,7 +51,7 @@ def test_a_rerun_reuses_the_stages_and_a_changed_setting_does_not(project, tmp_p
     monkeypatch.setattr(Learner, "training_step", refuse)
     for step in (
         "loops.sets.run_attack",
-        "purifiers.adaptive_bm3d.labels.search",
+        "purifiers.adaptive_bm3d.fitting.ssim",
         "pipeline.recovery.to_uint8",
     ):
         monkeypatch.setattr(f"advsieve.{step}", refuse)
@@ -81,7 +81,7 @@ def test_given_weights_and_the_papers_recipe(project, tmp_path, monkeypatch):
 
 def test_other_detectors_rates_and_budgets(project, tmp_path, capsys):
     guard = [f"guard={project / 'trained/guard'}", "limit=100"]
-    metrics, _ = evaluate(tmp_path, *guard, "false_alarm=0.5", "eps=0")
+    metrics, _ = evaluate(tmp_path, *guard, "false_alarm=0.5", "eps=0", "suite.attacks.patch.eps=0", "suite.attacks.upload.upload.format=PNG", "suite.attacks.upload.upload.scale=1")
     assert metrics["setup"]["dataset"] == "mnist5k" and 0.3 < metrics["clean"]["false_alarm_rate"] < 0.7
     assert all(
         each["success_rate"] == 0 and each["detection_rate"] is None for each in metrics["attacks"].values()
@@ -287,7 +287,7 @@ def test_chunks_change_nothing(project, tmp_path, monkeypatch):
     monkeypatch.setattr("advsieve.pipeline.judge._SHARDS_AT_ONCE", 2)
     metrics, rows = evaluate(tmp_path, *arguments)
     # The adaptive attack comes last. It probes the guard afresh in each chunk, so its images may differ.
-    assert len(rows) == 125 and rows[:100] == whole[1][:100]
+    assert len(rows) == 175 and rows[:150] == whole[1][:150]
     assert (
         metrics["attacks"]["pgd"] == whole[0]["attacks"]["pgd"]
         and sum(metrics["attacks"]["adaptive"]["found_by"].values()) > 20

@@ -1,3 +1,4 @@
+from advsieve.detectors.fused.evidence import PARTS, spans_of
 import copy
 
 import cv2
@@ -7,12 +8,12 @@ import torch
 from scipy import ndimage
 from torch import nn
 
-from advsieve import Guard, InputError
+from advsieve import Guard, InputError, evaluate
 from advsieve.attacks.base import run_attack
 from advsieve.attacks.budget import Budget
 from advsieve.attacks.carlini import CarliniWagner
 from advsieve.attacks.pgd import Pgd
-from advsieve.data.variants import varied
+from advsieve.data.harmless import HARMLESS, changed
 from advsieve.detectors import DETECTORS, FusedDetector
 from advsieve.images import to_uint8
 from advsieve.loops.store import fingerprint
@@ -62,7 +63,7 @@ def test_contract(name, digit_net, pairs, tmp_path):
     assert torch.allclose(Guard.load(tmp_path).reseeded(0)(clean).score, scores)
 
 
-def test_the_fused_guard_catches_faint_attacks_in_eight_passes(fused_guard, digit_net, digits):
+def test_the_fused_guard_catches_faint_attacks_in_under_three_passes(fused_guard, digit_net, digits):
     images, labels = (column[:60] for column in digits)
     for attack in (Pgd(Budget("linf", 0.3), 10), CarliniWagner(Budget("l2", 5), 60)):
         made = run_attack(attack, digit_net, images, labels, 0)
@@ -70,9 +71,31 @@ def test_the_fused_guard_catches_faint_attacks_in_eight_passes(fused_guard, digi
     assert fused_guard(digits[0][:500]).flagged.float().mean() < 0.06
     calls = []
     with digit_net.register_forward_hook(lambda _, inputs, __: calls.append(len(inputs[0]))):
-        flagged = fused_guard(images[:5]).flagged
+        doubted = fused_guard(digits[0][:500]).score > 0
     # A flagged image's last pass is the recovery classifier's.
-    assert sum(calls) + flagged.sum() == 8 * 5
+    assert sum(calls) == 2 * 500 + 2 * doubted.sum() < 3 * 500
+
+
+def test_the_cascade_gives_the_scores_of_measuring_everything(fused_guard, pairs):
+    images, detector = torch.cat([each[:100] for each in pairs]), fused_guard.detector
+    scores = fused_guard(images).score
+    assert torch.allclose(scores, detector.score_rows(detector.measure(images)), atol=2e-3)
+    assert 30 < (scores < 0).sum() < 100
+    # Digits do not outlast a mirror.
+    assert "mirror" not in detector.parts[detector.first_view]
+
+
+def test_an_evaluation_reports_harmless_changes_that_the_guard_spares(fused_guard, digits):
+    found = evaluate(fused_guard, digits[0][:300], digits[1][:300], "field", progress=False).metrics
+    change, strength = HARMLESS["noise_8"]
+    flagged = fused_guard(changed(to_uint8(digits[0][:300]), [change], 0, "noise_8", strength)).flagged
+    assert found["harmless"]["noise_8"]["false_alarm_rate"] == pytest.approx(float(flagged.float().mean()))
+    assert all(
+        found["harmless"][name]["false_alarm_rate"] < 0.06 for name in ("noise_2", "noise_8", "jpeg_75")
+    )
+    assert all(
+        found["attacks"][name]["detection_rate"] > 0.9 for name in ("upload", "jpeg", "smooth", "transfer")
+    )
 
 
 def test_grey_stored_as_colour_is_not_flagged_for_that(photo):
@@ -92,9 +115,9 @@ def test_grey_stored_as_colour_is_not_flagged_for_that(photo):
 
 
 def test_fewer_parts_measure_the_same_columns(digit_net, digits):
-    whole, some = FusedDetector(digit_net), FusedDetector(digit_net, parts=["zoom", "noise"])
+    whole, some = FusedDetector(digit_net, parts=PARTS), FusedDetector(digit_net, parts=["zoom", "noise"])
     rows = whole.measure(digits[0][:3])
-    spans = whole.columns(rows.shape[1])
+    spans = spans_of(PARTS, rows.shape[1])
     assert torch.equal(some.measure(digits[0][:3]), rows[:, [*spans["noise"], *spans["zoom"]]])
     with pytest.raises(InputError, match="Choose families from"):
         FusedDetector(digit_net, families=["bim"])
@@ -122,15 +145,14 @@ def test_surprise_points_at_a_faint_change_on_a_smooth_surface():
     assert surprise(found.either).argmax() == 8 * 32 + 5
 
 
-def test_variants_belong_to_the_image(crops):
-    images = to_uint8(crops)
-    assert torch.equal(varied(images, 0, 0)[5:], varied(images[5:], 0, 0))
-    assert not torch.equal(varied(images, 0, 0), varied(images, 0, 1))
-    assert (
-        0
-        < (varied(images, 0, 0).float().mean((1, 2, 3)) - images.float().mean((1, 2, 3))).abs().median()
-        < 10
-    )
+@pytest.mark.parametrize("name", HARMLESS)
+def test_harmless_changes_are_mild_and_belong_to_the_image(name, crops):
+    images, (change, strength) = to_uint8(crops), HARMLESS[name]
+    after = changed(images, [change], 0, name, strength)
+    assert torch.equal(after[5:], changed(images[5:], [change], 0, name, strength))
+    moved = (after.float() - images)[:, :, 4:-4].square().mean().sqrt()
+    assert moved == pytest.approx(int(name[-1]), rel=0.15) if "noise" in name else 1 < moved < 60
+    assert changed(images[:, :1, :3, :5], [change], 0, name).shape == (16, 1, 3, 5)
 
 
 def test_squeezers(crops):

@@ -40,10 +40,10 @@ def test_logged_pictures_are_not_black_and_every_image_has_a_row(trained, judged
         for folder in (trained / "trained", judged)
         for path in folder.glob("wandb/offline-run-*/files/media/images/**/*.png")
     ]
-    assert len(pictures) == 7 and all(np.asarray(Image.open(path)).std() > 10 for path in pictures)
+    assert len(pictures) == 9 and all(np.asarray(Image.open(path)).std() > 10 for path in pictures)
     for name in ("images", "examples"):
         (table,) = judged.glob(f"wandb/offline-run-*/files/media/table/tables/{name}_*.json")
-        assert len(json.loads(table.read_text())["data"]) == 40
+        assert len(json.loads(table.read_text())["data"]) == 56
     (table,) = judged.glob("wandb/offline-run-*/files/media/table/tables/detection_*.json")
     logged, measured = json.loads(table.read_text()), read(judged)[0]["attacks"]["fgsm"]
     assert (
@@ -65,7 +65,7 @@ def test_the_page_in_a_browser(judged):
             page.set_viewport_size({"width": width, "height": 800})
             page.goto((judged / "report.html").as_uri())
             assert page.evaluate("document.documentElement.scrollWidth") <= width
-            assert page.evaluate("[...document.images].map(each => each.naturalWidth > 100)") == [True] * 6
+            assert page.evaluate("[...document.images].map(each => each.naturalWidth > 100)") == [True] * 8
         assert (
             page.locator(".lead").inner_text().startswith("Of 8 clean images")
             and page.locator("b").count() == 0

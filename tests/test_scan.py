@@ -107,7 +107,7 @@ def test_purify_never_overwrites_and_never_collides(saved_guard, crops, fused_gu
     assert sorted(path.name for path in Path("b/clean").iterdir()) == ["X.png", "digit.png"]
     assert torch.equal(
         to_uint8(read_image("b/clean/digit.png")),
-        to_uint8(denoise(digits[0][:1], 2 * fused_guard.purifier.thresholds(digits[0][:1]))[0]),
+        to_uint8(fused_guard.purify(digits[0][:1])[0]),
     )
     assert advsieve("purify", "b", "--output", "c", "--sigma", "25") == 2 and not Path("c").exists()
 

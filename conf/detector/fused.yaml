@@ -1,4 +1,6 @@
 _target_: advsieve.detectors.FusedDetector
-families: [fgsm, pgd, pgd_l2, cw, deepfool, square]  # the attacks that it learns from
-parts: [margin, nss, noise, mirror, shift, zoom, calmer, calmer_colour, rougher]
+# The attacks that it learns from.
+families: [fgsm, pgd, pgd_l2, cw, deepfool, square, rays, upload, patch, sparse, smooth, brightness, colour]
+parts: [margin, nss, noise, coarse_noise, calmer, calmer_mirror, wider, consensus]
 lessons: null  # how many attacks to make; null chooses by image size
+doubted: null  # the share of clean images that get every view; null chooses by image size

@@ -3,17 +3,14 @@
 defaults:
   - /suite@suite: nss_paper
   - override /detector: nss
+  - override /purifier: paper_bm3d
+  - override /regressor: ${dataset}
   - override /recovery: none
   - _self_
 
 job: advsieve.cli.experiments:nss_paper
 classifier:
   training: {smoothing: 0}  # smoothed labels keep CW from reaching its confidence
-purifier:
-  pairs: ${oc.select:dataset.pairs,10000}
-  eps_scales: [0.25, 0.5, 0.75, 1.0, 1.25]
-  grid: [0, 0.125, 0.25, 0.375, 0.5, 0.625, 0.75, 0.875, 1]
-  gains: [1]
 nss_paper:
   limit: 1000  # test images
   epochs: null  # for the substitute and the comparison defences; null is the classifier's

@@ -1,3 +1,4 @@
+# The NSS paper's recipe.
 widths: [16, 32, 64, 64]
 batch_norm: true
 dropout: 0.3

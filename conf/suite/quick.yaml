@@ -2,6 +2,8 @@ defaults:
   - /attack@attacks.fgsm: fgsm
   - /attack@attacks.pgd: pgd
   - /attack@attacks.pgd_l2_targeted: pgd_l2_targeted
+  - /attack@attacks.upload: upload
+  - /attack@attacks.patch: patch
   - _self_
 
 attacks:

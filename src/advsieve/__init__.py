@@ -7,6 +7,8 @@ if TYPE_CHECKING:
     from advsieve.api import audit as audit, evaluate as evaluate
     from advsieve.attacks.base import Attack as Attack
     from advsieve.attacks.budget import Budget as Budget
+    from advsieve.attacks.threats import Patch as Patch, Sparse as Sparse, Subspace as Subspace
+    from advsieve.attacks.upload import Upload as Upload
     from advsieve.bm3d.denoise import denoise as denoise
     from advsieve.bm3d.search import search_lambda as search_lambda
     from advsieve.detectors import (
@@ -28,6 +30,8 @@ _NAMES = {
     "api": ("audit", "evaluate"),
     "attacks.base": ("Attack",),
     "attacks.budget": ("Budget",),
+    "attacks.threats": ("Patch", "Sparse", "Subspace"),
+    "attacks.upload": ("Upload",),
     "bm3d.denoise": ("denoise",),
     "bm3d.search": ("search_lambda",),
     "detectors": ("Detector", "FusedDetector", "NssDetector", "ShuffleDetect"),

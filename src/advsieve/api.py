@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from advsieve.adaptive.checks import Check, what_ran
 from advsieve.adaptive.plan import Adaptive, Effort
 from advsieve.adaptive.traits import unguarded
-from advsieve.attacks.base import Attack
+from advsieve.attacks.base import Attack, sent_through
 from advsieve.attacks.budget import Budget
 from advsieve.data.source import ImageSet, Source
 from advsieve.detectors import DETECTORS, Detector
@@ -70,7 +70,6 @@ def fit_guard(
         names, inputs, preprocessing = model_inputs(network, images, **steps)
         given = ImageSet(names, inputs, as_labels(labels, len(names)).cpu())
         guard = fit(runtime, network, preprocessing, plan, *halved(given, plan.rate, seed))
-    guard.provenance.findings.pop("lambda_sample", None)  # a chart's points, which only a logger draws
     guard.provenance.class_names = list(network.class_names) if isinstance(network, Normalised) else []
     return guard
 
@@ -155,7 +154,7 @@ def audit(
     guard: nn.Module,
     images: Images,
     labels: Tensor | Sequence[int],
-    eps: float | None = None,
+    eps: float | Budget | None = None,
     *,
     norm: Literal["linf", "l2"] = "linf",
     seed: int = 0,
@@ -165,7 +164,8 @@ def audit(
     """Attack a guard, or a bare classifier, with full knowledge of it, and check that the attack worked.
 
     The worst image is one that is labelled wrong and not flagged; failing that, one labelled wrong.
-    An L∞ `eps` is by default the one that the guard was fitted for, or else 8/255.
+    An L∞ `eps` is by default the one that the guard was fitted for, or else 8/255. It may be a whole threat
+    model, such as a `Patch`.
     `effort` takes `attacks`, `steps`, `rivals`, `queries` and `study`.
     """
     from advsieve.pipeline.judge import judge_adaptive
@@ -175,8 +175,9 @@ def audit(
         raise InputError("An L2 audit has no default budget. Give it one, such as eps=0.5.")
     if unknown := set(effort) - set(_EFFORT):
         raise InputError(f"audit has no setting {min(unknown)!r}. Its effort takes: {', '.join(_EFFORT)}.")
-    budget = Budget(norm, (target.provenance.eps or USUAL_EPS) if eps is None else eps)
-    attack = Adaptive(budget, Effort(**effort))
+    eps = (target.provenance.eps or USUAL_EPS) if eps is None else eps
+    budget = eps if isinstance(eps, Budget) else Budget(norm, eps)
+    attack = sent_through(Adaptive(budget, Effort(**effort)), target.preprocessing)
     with _beside(target, seed, progress) as runtime:
         images = target.preprocess(images)
         clean, labels = images.detach().cpu().clone(), as_labels(labels, len(images)).cpu().clone()

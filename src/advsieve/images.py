@@ -58,6 +58,11 @@ def as_labels(labels: Tensor | Sequence[int], count: int) -> Tensor:
     return labels.long()
 
 
+def is_small(shape: Sequence[int]) -> bool:
+    """Whether C×H×W images are thumbnails, for which other recipes serve than for photos."""
+    return shape[1] * shape[2] <= 64**2
+
+
 def to_uint8(images: Tensor) -> Tensor:
     """Round to the nearest grey level, as saving to a PNG would."""
     if images.dtype == torch.uint8:

@@ -69,8 +69,13 @@ def auroc(clean: Tensor, attacked: Tensor) -> Estimate:
     return Estimate(area, len(attacked), *_wilson(area, min(len(clean), len(attacked))))
 
 
-def summarise(clean: Outcomes, attacks: Mapping[str, Outcomes]) -> dict[str, Any]:
-    """The body of `metrics.json`. Each section's `intervals` gives every rate's own n, low and high."""
+def summarise(
+    clean: Outcomes, attacks: Mapping[str, Outcomes], harmless: Mapping[str, Tensor] | None = None
+) -> dict[str, Any]:
+    """The body of `metrics.json`. Each section's `intervals` gives every rate's own n, low and high.
+
+    `harmless` holds the flags of clean images after each harmless change.
+    """
     eligible = clean.correct(clean.classifier_label)
     sections = {
         name: _section(
@@ -91,7 +96,10 @@ def summarise(clean: Outcomes, attacks: Mapping[str, Outcomes]) -> dict[str, Any
         undetected_error_rate=rate(torch.stack([each.undetected_errors() for each in everything]).any(0)),
     )
     unattacked = _section(len(eligible), false_alarm_rate=rate(clean.flagged), **_accuracies(clean))
-    return {"clean": unattacked, "attacks": sections, "worst_case": worst}
+    changed = {
+        name: _section(len(each), false_alarm_rate=rate(each)) for name, each in (harmless or {}).items()
+    }
+    return {"clean": unattacked, "harmless": changed, "attacks": sections, "worst_case": worst}
 
 
 def _accuracies(outcomes: Outcomes) -> dict[str, Estimate]:

@@ -39,6 +39,9 @@ class Part(nn.Module):
     def fit(self, clean: Tensor, attacked: Tensor) -> None:
         """Learn from clean uint8 images and an attacked copy of each."""
 
+    def warm_up(self, images: Tensor) -> None:
+        """Run any kernel that is compiled on first use, on these float images."""
+
     def reseed(self, seed: int) -> None:
         """Make any randomness repeat, as an evaluation needs."""
 

@@ -76,7 +76,7 @@ class Ledger:
         self.images[rows], self.harm[rows], self.found_by[rows] = images[worse], harm[worse], self.attack
 
     def _judge(self, images: Tensor, labels: Tensor) -> Tensor:
-        harms = []
+        harms, images = [], self.budget.delivered(images)
         for _ in range(_RANDOM_DRAWS if self.traits.random_labels else 1):
             verdict = self.guard.reseeded(next(self._seeds))(images)
             risk = self._risk(verdict.score)

@@ -13,6 +13,7 @@ from advsieve.adaptive.ledger import Ledger
 from advsieve.adaptive.standin import StandIn
 from advsieve.adaptive.traits import Traits
 from advsieve.attacks.budget import Budget
+from advsieve.attacks.upload import Behind
 from advsieve.errors import InputError
 from advsieve.guard.core import Guard
 
@@ -87,8 +88,12 @@ def find_worst(
 ) -> Findings:
     """The worst image within the budget for each float image. The guard must be in eval mode."""
     own_seed = attackers_seed(seed)
-    ledger = Ledger(guard, traits, images, labels, budget, seed, own_seed if randomness_known else None)
-    stand_in = StandIn(guard, traits, own_seed)
+    ledger = Ledger(
+        guard, traits, budget.start(images), labels, budget, seed, own_seed if randomness_known else None
+    )
+    stand_in = StandIn(guard, traits, own_seed, budget.upload)
+    if substitute is not None and budget.upload:
+        substitute = Behind(budget.upload, substitute)
     tried = []
     for ledger.attack, name in enumerate(ATTACKS, start=1):
         ledger.tried = torch.zeros_like(ledger.tried)
@@ -97,7 +102,7 @@ def find_worst(
                 move(ledger, stand_in)
         tried.append(ledger.tried)
     flags = ledger.unconverged, ledger.attacked, ledger.blind, torch.stack(tried, dim=1)
-    return Findings(ledger.images, ledger.harm, ledger.found_by, *flags)
+    return Findings(budget.delivered(ledger.images), ledger.harm, ledger.found_by, *flags)
 
 
 def _moves(name: str, traits: Traits, effort: Effort, substitute: nn.Module | None) -> list[Move]:

@@ -1,6 +1,7 @@
 """The guard as an attacker uses it: margins with gradients, whatever its parts are like."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from advsieve.adaptive.traits import Traits, surrogate_of
 from advsieve.attacks.pgd import gradient_of
+from advsieve.attacks.upload import Upload
 from advsieve.detectors import Detector
 from advsieve.guard.core import Guard
 from advsieve.nets.adapter import margin_against
@@ -36,19 +38,21 @@ def label_margin(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 class StandIn:
-    def __init__(self, guard: Guard, traits: Traits, seed: int) -> None:
+    def __init__(self, guard: Guard, traits: Traits, seed: int, upload: Upload | None = None) -> None:
         self.guard, self.traits, self.seed = guard.reseeded(seed), traits, seed
         self.generator = torch.Generator().manual_seed(seed)
+        # From what the attacker sends to what the guard gets.
+        self.arrived = replace(upload, survive=True).expected if upload else lambda images: images
 
     def logits(self, images: Tensor, route: Route) -> Tensor:
-        guard = self.guard
+        guard, images = self.guard, self.arrived(images)
         if route == "slip":
             return self.traits.classifier.logits(guard.classifier, images)
-        if guard.purifier is not None and route == "exact":
-            images = guard.purifier(images)
-        elif guard.purifier is not None:
+        if guard.repair is not None and route == "exact":
+            images = guard.repair(images)
+        elif guard.repair is not None:
             with torch.no_grad():
-                purified = guard.purifier(images.detach())
+                purified = guard.repair(images.detach())
             images = with_identity_gradient(purified, images)
         return self.traits.recovery.logits(
             guard.classifier if guard.recovery is None else guard.recovery, images
@@ -83,11 +87,15 @@ class StandIn:
         ) / self.traits.score_spread
 
     def scores(self, images: Tensor) -> Tensor:
-        return surrogate_of(self.guard)(images).float()
+        return surrogate_of(self.guard)(self.arrived(images)).float()
 
     def features(self, images: Tensor) -> Tensor:
         detector = self.guard.detector
-        return detector.features(images) if isinstance(detector, Detector) else self.scores(images)[:, None]
+        return (
+            detector.features(self.arrived(images))
+            if isinstance(detector, Detector)
+            else self.scores(images)[:, None]
+        )
 
     def climb_gate(self, images: Tensor, clean: Tensor, route: Route) -> tuple[Tensor, Tensor]:
         """`gate_margin`, and its gradient."""

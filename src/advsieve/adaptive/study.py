@@ -76,9 +76,9 @@ class StudyPlan:
         if trial.kind == "controls":
             return self._controls(images, labels, self.worst.to(device))
         effort = replace(self.attack.effort, attacks=WHITE_BOX)
-        return {
-            "found": binarization_test(self.guard, images[:_PLANTED], self.attack.budget, effort, self.seed)
-        }
+        # A planted example would not outlast a lossy file.
+        budget = replace(self.attack.budget, upload=None)
+        return {"found": binarization_test(self.guard, images[:_PLANTED], budget, effort, self.seed)}
 
     def summed(self, results: Mapping[Trial, Tensors]) -> Study:
         def point(trial: Trial) -> Point:
@@ -107,7 +107,10 @@ class StudyPlan:
         return Trial("point", whole, self.attack.effort.steps, WHITE_BOX)
 
     def _errors(self, trial: Trial, images: Tensor, labels: Tensor) -> Tensors:
-        budget = Budget(self.attack.budget.norm, trial.eps)
+        budget = self.attack.budget
+        budget = (
+            Budget(budget.norm, trial.eps) if trial == self._unbounded() else replace(budget, eps=trial.eps)
+        )
         effort = replace(self.attack.effort, attacks=trial.attacks, steps=trial.steps)
 
         def attacked(guard: Guard, traits: Traits) -> Verdict:

@@ -89,7 +89,7 @@ def probe(guard: Guard, images: Tensor, labels: Tensor) -> Traits:
     first, second = (
         guard.reseeded(seed).detector.score(images).double().nan_to_num(0, 0, 0) for seed in (0, 1)
     )
-    bare, purifier = isinstance(guard.detector, NoDetector), guard.purifier
+    bare, purifier = isinstance(guard.detector, NoDetector), guard.repair
     return Traits(
         classes,
         classifier,

@@ -2,19 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from advsieve.attacks.budget import TOLERANCE, Budget
+from advsieve.attacks.budget import Budget
+from advsieve.attacks.upload import Behind
 from advsieve.errors import InputError
 from advsieve.images import as_images, as_labels, to_uint8
 from advsieve.nets.adapter import labels_in, logits_of
 from advsieve.ops.devices import batch_size_for, device_of, evaluating
 from advsieve.ops.randomness import image_generators
+from advsieve.pictures.preprocessing import Preprocessing
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,19 @@ class Attack(ABC):
 
 
 class Attacked(NamedTuple):
-    images: Tensor  # within the budget; uint8 unless it is unrounded
+    images: Tensor  # as the classifier gets them; uint8 unless it is unrounded
     targets: Tensor  # −1 for an untargeted attack
     eligible: Tensor  # the classifier gets the clean image right
     succeeded: Tensor  # and gets this one wrong, or labels it as the target
     out_of_budget: Tensor  # the attack went too far, and its change was shrunk
+
+
+def sent_through(attack: Any, preprocessing: Preprocessing | None) -> Any:
+    """The attack on a guard with this preprocessing, which matters to an upload."""
+    upload = attack.budget.upload
+    if not upload or upload.preprocessing:
+        return attack
+    return replace(attack, budget=replace(attack.budget, upload=upload.through(preprocessing)))
 
 
 def run_attack(
@@ -65,7 +75,11 @@ def run_attack(
 def _run(
     attack: Attack, classifier: nn.Module, clean: Tensor, labels: Tensor, seed: int, targets: Tensor | None
 ) -> Attacked:
-    logits = logits_of(classifier, clean / 255)
+    budget, upload = attack.budget, attack.budget.upload
+    whole = upload and upload.preprocessing and clean.shape[1:] != upload.preprocessing.shape
+    logits = logits_of(
+        classifier, (replace(upload, format="PNG").delivered(clean) if upload and whole else clean) / 255
+    )
     check_labels(logits.shape[1], labels)
     if are_probabilities(logits):
         raise InputError(
@@ -79,14 +93,14 @@ def _run(
         shifts = labels.new_tensor([generator.integers(1, logits.shape[1]) for generator in generators])
         targets = (labels + shifts) % logits.shape[1]
 
-    moved = attack(classifier, clean / 255, targets if targeted else labels, generators)
+    start, target = budget.start(clean / 255), Behind(upload, classifier) if upload else classifier
+    moved = attack(target, start, targets if targeted else labels, generators)
     if not moved.isfinite().all():
         raise InputError(
             "The attack produced NaN. Check that the classifier's outputs and gradients are finite."
         )
-    budget = attack.budget
-    too_far = budget.length(moved.double() - clean / 255).flatten() > budget.eps * (1 + 1e-4) + TOLERANCE
-    attacked = budget.stored_within(clean / 255, moved)
+    too_far, attacked = budget.overstepped(start, moved), budget.stored_within(start, moved)
+    attacked = as_images(budget.delivered(attacked))
     eligible, given = labels_in(logits) == labels, labels_in(logits_of(classifier, attacked))
     succeeded = eligible & (given == targets if targeted else given != labels)
     return Attacked(to_uint8(attacked) if budget.rounded else attacked, targets, eligible, succeeded, too_far)

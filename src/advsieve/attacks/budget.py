@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from advsieve.attacks.upload import Upload
 from advsieve.errors import InputError, check_eps
 
 TOLERANCE = 1e-6
@@ -19,11 +20,15 @@ Norm = Literal["linf", "l2", "l1"]
 
 @dataclass(frozen=True)
 class Budget:
-    """A ball of radius `eps` about an image, on the [0, 1] scale. Images in it are 8-bit if `rounded`."""
+    """A ball of radius `eps` about an image, on the [0, 1] scale. Images in it are 8-bit if `rounded`.
+
+    With an `upload`, the ball is about the whole picture, before it is saved.
+    """
 
     norm: Norm
     eps: float
     rounded: bool = True
+    upload: Upload | None = None
 
     def __post_init__(self) -> None:
         if self.norm == "linf":
@@ -46,8 +51,21 @@ class Budget:
         return self.eps + TOLERANCE >= 1 / 255 if self.rounded else self.eps > 0
 
     def __str__(self) -> str:
-        size = f"∞ {self.radius * 255:.3g}/255" if self.norm == "linf" else f"{self.norm[1]} {self.eps:.3g}"
-        return f"L{size}" + ("" if self.rounded else ", unrounded")
+        return self.limit() + (f", {self.upload}" if self.upload else "" if self.rounded else ", unrounded")
+
+    def limit(self) -> str:
+        return f"L∞ {self.radius * 255:.3g}/255" if self.norm == "linf" else f"L{self.norm[1]} {self.eps:.3g}"
+
+    def overstepped(self, clean: Tensor, attacked: Tensor) -> Tensor:
+        return self.length(attacked.double() - clean).flatten() > self.eps * (1 + 1e-4) + TOLERANCE
+
+    def start(self, images: Tensor) -> Tensor:
+        """The floats that the attacker changes, for these float inputs of the classifier."""
+        return self.upload.pictures(images) / 255 if self.upload else images
+
+    def delivered(self, attacked: Tensor) -> Tensor:
+        """What the classifier gets of them: uint8 from a file, and otherwise the same."""
+        return self.upload.delivered(attacked) if self.upload else attacked
 
     def length(self, change: Tensor) -> Tensor:
         """The N×1×1×1 norms of N×C×H×W changes."""

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from advsieve.attacks.base import Attack
+from advsieve.attacks.budget import Budget
 from advsieve.errors import InputError
+from advsieve.images import is_small
 from advsieve.nets.adapter import logits_of
 
 _NUDGE = 0.5 / 255
@@ -116,9 +118,17 @@ class Pgd(Attack):
             against = log_odds_against(logits, labels.clone())
             return -against if self.targeted else against
 
-        current, step = (images + start).clamp(0, 1), self.budget.radius * self.travel / self.steps
+        current, step = (
+            self.budget.moved(images, images, start),
+            self.budget.radius * self.travel / self.steps,
+        )
         step = self.stride or step
         for _ in range(self.steps):
             gradient = required_gradient(loss, current)[1]
             current = self.budget.moved(images, current, step * self.budget.steepest(gradient))
         return current
+
+
+def short_pgd(eps: float, shape: Sequence[int]) -> Pgd:
+    """Enough to leave an attack's traces in C×H×W images."""
+    return Pgd(Budget("linf", eps), 8 if is_small(shape) else 4)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from advsieve.attacks.base import Attack
 from advsieve.attacks.budget import Budget
+from advsieve.attacks.threats import square_mask
 from advsieve.errors import InputError
 from advsieve.nets.adapter import logits_of, margin_against
 
@@ -77,13 +78,9 @@ def square_search(
 
 def _propose(budget: Budget, change: Tensor, side: int, draws: Tensor) -> Tensor:
     """`draws` holds uniform numbers for the square's row, column, share and the sign of each channel."""
-
-    def span(length: int, draw: Tensor) -> Tensor:
-        offsets = torch.arange(length, device=draw.device) - (draw[:, None] * (length - side + 1)).long()
-        return (offsets >= 0) & (offsets < side)
-
     height, width = change.shape[2:]
-    inside = span(height, draws[:, 0])[:, None, :, None] & span(width, draws[:, 1])[:, None, None, :]
+    top, left = ((draws[:, at] * (length - side + 1)).long() for at, length in enumerate((height, width)))
+    inside = square_mask(top, left, side, height, width)
     signs = (draws[:, 3:, None, None] < 0.5) * 2.0 - 1
     if budget.norm == "linf":
         # A square that would stay as it is gets the opposite signs, so that no query is wasted.

@@ -26,6 +26,8 @@ METHODS = {
     "cw": "advsieve.attacks.carlini.CarliniWagner",
     "deepfool": "advsieve.attacks.deepfool.DeepFool",
     "square": "advsieve.attacks.square.Square",
+    "rays": "advsieve.attacks.rays.RayS",
+    "transfer": "advsieve.pipeline.transfer.Transfer",
     "evolution": "advsieve.attacks.evolution.Evolution",
     "art": "advsieve.art.ArtAttack",
 }
@@ -99,13 +101,20 @@ def part(config: Built, base: type[Detector] | type[Purifier], classifier: nn.Mo
 def attack(settings: Settings, wanted: AttackSettings) -> Any:
     if wanted.eps is None and wanted.norm == "l1":
         raise InputError("An L1 attack has no default budget. Give it an eps of its own.")
-    eps = (settings.linf if wanted.norm == "linf" else settings.l2) if wanted.eps is None else wanted.eps
+    usual = (
+        min(1.0, settings.linf * wanted.eps_scale)
+        if wanted.norm == "linf"
+        else settings.l2 * wanted.eps_scale
+    )
+    upload = None if wanted.upload is None else factory({"_target_": "advsieve.Upload"} | wanted.upload)()
+    threat = factory(wanted.threat, "threat") if wanted.threat else Budget
     config = dict(wanted.model_extra or {})
     if (method := config.pop("method", "pgd")) not in METHODS:
         raise InputError(f"There is no attack method {method!r}. Choose from: {', '.join(METHODS)}.")
     target = "advsieve.adaptive.plan.Adaptive" if wanted.knows == "guard" else METHODS[method]
     try:
-        return factory({"_target_": target} | config)(budget=Budget(wanted.norm, eps, wanted.rounded))
+        budget = threat(wanted.norm, usual if wanted.eps is None else wanted.eps, wanted.rounded, upload)
+        return factory({"_target_": target} | config)(budget=budget)
     except TypeError as error:
         raise InputError(f"Cannot build the attack: {error}. Check its settings.") from error
 

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from advsieve.data.tree import files_under
 from advsieve.errors import InputError
 from advsieve.guard.core import Guard
-from advsieve.guard.saving import own_parts
+from advsieve.guard.saving import load, own_parts
 from advsieve.nets.named import imported, own_classifier
 from advsieve.pictures.decode import is_picture
 
@@ -49,9 +49,8 @@ def find_files(paths: Sequence[Path], own: Path | None = None) -> dict[Path, Pat
 
 def open_guard(options: Namespace) -> Guard:
     classes = {key: imported(name) for key in ("detector", "purifier") if (name := getattr(options, key))}
-    guard = Guard.load(
-        options.guard, own_classifier(options.classifier) if options.classifier else None, **classes
-    )
+    # Without a warm-up, which a command that may flag nothing would only wait for.
+    guard = load(options.guard, own_classifier(options.classifier) if options.classifier else None, **classes)
     if unused := classes.keys() - own_parts(guard).keys():
         raise InputError(
             f"--{min(unused)} would have no effect: this guard has none of your own. Leave it out."

@@ -119,7 +119,7 @@ def _purifier(options: Namespace) -> Filter:
     if not isinstance(purifier := guard.purifier, Purifier):
         raise InputError(f"The guard in {options.guard} has no purifier. Use --sigma instead.")
     device = device_of(guard, torch.device("cpu"))
-    return lambda images: (purifier.of_files(images.to(device)).cpu(), torch.zeros(len(images), 1))
+    return lambda images: (purifier(images.to(device)).cpu(), torch.zeros(len(images), 1))
 
 
 def _real(path: Path) -> Path:

@@ -133,13 +133,16 @@ class LoggerSettings(Section):
 
 
 class AttackSettings(Section):
-    """Other keys are the attack's own. With no `eps`, the budget is the run's."""
+    """Other keys are the attack's own. With no `eps`, the budget is `eps_scale` times the run's."""
 
     model_config = ConfigDict(extra="allow")
     knows: Literal["classifier", "guard"] = "classifier"
     norm: Literal["linf", "l2", "l1"] = "linf"
     eps: Number | None = None
+    eps_scale: Annotated[Number, Field(ge=0)] = 1
     rounded: bool = True
+    threat: Built | None = None
+    upload: dict[str, Any] | None = None
 
 
 class SuiteSettings(Section):

@@ -81,10 +81,9 @@ def run(settings: TrainSettings, folder: Path, sequel: Sequel | None = None) -> 
             fitted_on=fitted_on,
         )
         if runtime.leads:
-            sample = guard.provenance.findings.pop("lambda_sample", None)
             save_run(*encoded(guard), folder, settings)
             remember_guard(dataset.name, folder / "guard")
-            _report(guard, logs, sample)
+            _report(guard, logs)
             _say_what_next(settings, guard, folder / "guard")
         if sequel:
             sequel(runtime, logs, guard, splits)
@@ -112,7 +111,7 @@ def _plan(settings: TrainSettings, classifier: nn.Module, has_sequel: bool) -> F
     )
 
 
-def _report(guard: Guard, logs: Logs, sample: list[list[float]] | None) -> None:
+def _report(guard: Guard, logs: Logs) -> None:
     if accuracy := guard.provenance.accuracy:
         print(
             "Accuracy on held-out images: " + text_of(cell(Estimate(**accuracy))).replace("\n", " (") + ")."
@@ -124,7 +123,7 @@ def _report(guard: Guard, logs: Logs, sample: list[list[float]] | None) -> None:
     print_tables(tables := lambda_tables(guard.provenance.findings))
     for table in tables:
         logs.table(table.key, *table.numbers())
-    if sample:
+    if sample := guard.provenance.findings.get("lambda_sample"):
         logs.pictures("plots", {"lambda": scatter(sample, "searched λ", "predicted λ")})
 
 

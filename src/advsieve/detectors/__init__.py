@@ -2,7 +2,7 @@
 
 from advsieve.detectors.base import Detector
 from advsieve.detectors.fourier import FourierDetector
-from advsieve.detectors.fused import FusedDetector
+from advsieve.detectors.fused.detector import FusedDetector
 from advsieve.detectors.lid import LidDetector
 from advsieve.detectors.magnet import MagNet
 from advsieve.detectors.margin import MarginDetector

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from advsieve.detectors.curriculum import varied_examples
-from advsieve.nets.adapter import logits_of
-from advsieve.ops.devices import device_of, evaluating, in_batches
+from advsieve.nets.adapter import logits_in_batches
 from advsieve.part import Part
 
 if TYPE_CHECKING:
@@ -29,7 +28,7 @@ class Detector(Part, ABC):
     families: Sequence[str] = ()
     lessons: int | None = None  # how many attacks of those to make; None chooses by image size
     highest_score: ClassVar[float | None] = None  # for a score that has an upper bound
-    passes: ClassVar[int] = 1  # through the classifier, that its surrogate's gradient keeps in memory
+    passes: int = 1  # through the classifier, that its surrogate's gradient keeps in memory
 
     @property
     def learns_from_attacks(self) -> bool:
@@ -50,9 +49,9 @@ class Detector(Part, ABC):
             rows = self.measure(clean), self.measure(attacked)
         self._learn_finite(rows)
 
-    def _learn_finite(self, rows: Iterable[Tensor]) -> None:
+    def _learn_finite(self, rows: Iterable[Tensor], **options: Any) -> None:
         """What cannot be measured is flagged, whatever is learnt."""
-        self.learn(*(each[each.reshape(len(each), -1).isfinite().all(1)] for each in rows))
+        self.learn(*(each[each.reshape(len(each), -1).isfinite().all(1)] for each in rows), **options)
 
     def measure(self, images: Tensor) -> Tensor:
         """One row for each image, for `learn`."""
@@ -68,6 +67,10 @@ class Detector(Part, ABC):
     @abstractmethod
     def score(self, images: Tensor) -> Tensor:
         """(N,) scores."""
+
+    def score_given(self, images: Tensor, logits: Tensor) -> Tensor:
+        """`score` of float images, with their logits from the classifier that it watches, to spare a pass."""
+        return self.score(images)
 
     def surrogate(self, images: Tensor) -> Tensor:
         """A stand-in for `score`, on the same scale, that has gradients. Adaptive attacks climb it."""
@@ -96,9 +99,5 @@ class ClassifierDetector(Detector):
     def own_state(self) -> dict[str, Tensor]:
         return {name: t for name, t in self.state_dict().items() if not name.startswith("classifier.")}
 
-    def logits(self, images: Tensor) -> Tensor:
-        """On the images' device, wherever the classifier is."""
-        device = device_of(self.classifier, images.device)
-        with evaluating(self.classifier):
-            logits = in_batches(lambda batch: logits_of(self.classifier, batch.to(device)), images)
-        return logits.to(images.device)
+    def logits(self, images: Tensor, half: bool = False) -> Tensor:
+        return logits_in_batches(self.classifier, images, half)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor
@@ -11,96 +11,183 @@ from advsieve.attacks.base import Attack
 from advsieve.attacks.budget import Budget
 from advsieve.attacks.carlini import CarliniWagner
 from advsieve.attacks.deepfool import DeepFool
-from advsieve.attacks.pgd import Pgd
+from advsieve.attacks.pgd import Pgd, short_pgd
+from advsieve.attacks.rays import RayS
 from advsieve.attacks.square import Square
-from advsieve.data.variants import unfamiliar, varied
-from advsieve.images import Pairs, to_uint8
+from advsieve.attacks.threats import Patch, Sparse, Subspace
+from advsieve.attacks.upload import Upload
+from advsieve.data import harmless
+from advsieve.images import Pairs, is_small, to_uint8
 from advsieve.nets.adapter import NO_LABEL
 
 if TYPE_CHECKING:
     from advsieve.loops.sets import FitData
 
+FAMILIES = (
+    "fgsm",
+    "pgd",
+    "pgd_l2",
+    "cw",
+    "deepfool",
+    "square",
+    "rays",
+    "upload",
+    "patch",
+    "sparse",
+    "smooth",
+    "brightness",
+    "colour",
+)
+
 _FEWEST_SUCCESSES = 10
-_MOST_VARIANTS = 3
+# Repeats weigh a change.
+_CHANGES: Sequence[harmless.Change] = (
+    *[harmless.noise, harmless.blur, harmless.jpeg, harmless.camera, harmless.exposure] * 2,
+    harmless.grain,
+    harmless.webp,
+    harmless.sharpening,
+    harmless.tone,
+    harmless.grey,
+    harmless.crop,
+    harmless.shrinking,
+)
 
 
 def varied_examples(data: "FitData", families: Sequence[str], count: int | None) -> Pairs:
     """Clean images, and successful attacks of those families and of the one that the user chose."""
     count = count or lesson_count(data.defence[0])
-    pool = clean_lessons(data.defence[0], count, data.runtime.seed)
-    attacked = [each for _, each in attacked_lessons(data, families, pool, count)]
+    attacked = [each for _, each in attacked_lessons(data, families, count)]
     if data.attack:
         share = (column[: -(-count // (len(attacked) + 1))] for column in data.defence)
         made = data.attacked("Attacking for the detector", data.attack, *share)
         attacked.append(to_uint8(made.images[made.succeeded]))
-    return with_unfamiliar(pool, data.runtime.seed), torch.cat(attacked)
+    return clean_lessons(data.defence[0], count, data.runtime.seed), torch.cat(attacked)
 
 
 def lesson_count(images: Tensor) -> int:
-    """Fewer of larger images, which cost more and whose statistics vary less: 6,000 of 32², 430 of 224²."""
-    return min(6000, round(6000 * (32**2 / (images.shape[2] * images.shape[3])) ** 0.68), 8 * len(images))
+    """Fewer of larger images, which cost more and whose statistics vary less: 12,000 of 32², 245 of 224²."""
+    return max(1, min(12000, 12000 * 32**2 // images[0, 0].numel(), 8 * len(images)))
 
 
 def curriculum(eps: float, shape: Sequence[int]) -> dict[str, list[Attack]]:
     """Each family's attacks, from faint ones up to `eps`. They are short, as only their traces matter."""
     values, levels = shape[0] * shape[1] * shape[2], max(1, round(Budget("linf", eps).radius * 255))
+    small, colour = is_small(shape), shape[0] == 3
+    steps = short_pgd(eps, shape).steps
 
-    def linf(share: float) -> Budget:
-        return Budget("linf", max(1, round(levels * share)) / 255)
+    def size(share: float) -> float:
+        return min(255, max(1, round(levels * share))) / 255
+
+    def linf(share: float, upload: Upload | None = None) -> Budget:
+        return Budget("linf", size(share), upload=upload)
 
     def l2(share: float) -> Budget:
         return Budget("l2", share * levels / 255 * values**0.5)
 
-    small = values <= 3 * 64**2
+    def within(share: float, grid: float = 1, only: Literal["brightness", "colour"] | None = None) -> Attack:
+        return Pgd(Subspace("linf", size(share), share=grid, only=only), steps)
+
+    def more(*attacks: Attack) -> list[Attack]:
+        """For small images alone. A photo gives these away at once, or they would cost too much."""
+        return [*attacks] * small
+
     return {
         "fgsm": [Pgd(linf(share), 1, 1, random_start=False) for share in (1 / 4, 1 / 4, 1 / 2, 1)],
         "pgd": [
-            Pgd(linf(1 / 8), 5),
-            Pgd(linf(1 / 4), 8, targeted=True),
-            Pgd(linf(1), 8),
-            Pgd(linf(1), 8, targeted=True),
+            Pgd(linf(1 / 8), steps),
+            Pgd(linf(1 / 4), steps, targeted=True),
+            Pgd(linf(1), steps),
+            *more(Pgd(linf(1), steps, targeted=True)),
         ],
-        "pgd_l2": [Pgd(l2(1 / 12), 5), Pgd(l2(1 / 4), 8)],
-        "cw": [CarliniWagner(l2(1), 30 if small else 15)] * 2,
-        "deepfool": [DeepFool(l2(1), 10, rivals=1)] * 3,
-        "square": [Square(linf(1), 100 if small else 10)] * (2 if small else 1),
+        "pgd_l2": [Pgd(l2(1 / 12), 4), *more(Pgd(l2(1 / 4), steps))],
+        "cw": [CarliniWagner(l2(1), 30 if small else 8)],
+        "deepfool": [DeepFool(l2(1), 10 if small else 4, rivals=1)] * 3,
+        "square": [Square(linf(1), 150 if small else 2)] * (2 if small else 1),
+        "rays": more(*[RayS(linf(1), 200)] * 4),
+        "upload": [
+            Pgd(linf(1 / 4, Upload(quality=80, scale=1.5)), steps),
+            Pgd(linf(1 / 2, Upload(quality=70)), steps),
+            Pgd(linf(1, Upload(quality=60)), steps),
+            Pgd(linf(1, Upload(quality=80, scale=1.5)), steps, targeted=True),
+            *more(
+                *(
+                    Pgd(linf(1, Upload(quality=quality, survive=quality < 70)), steps)
+                    for quality in (45, 50, 55, 65, 70, 75, 85)
+                )
+            ),
+        ],
+        "patch": [
+            Pgd(Patch("linf", 1, share=0.04), 10, 3),
+            *more(Pgd(Patch("linf", 1, share=0.02), 10, 3), Pgd(Patch("linf", 0.3, share=0.08), 8, 3)),
+        ],
+        "sparse": [
+            Pgd(Sparse("linf", 1, share=0.005), steps, 4, False),
+            *more(Pgd(Sparse("linf", 0.5, share=0.02), steps, 4, False)),
+        ],
+        "smooth": [within(1, grid=0.25), *more(within(3 / 4, grid=0.5))],
+        "brightness": [within(1 / 4, only="brightness"), *more(within(3 / 4, only="brightness"))] * colour,
+        "colour": [within(2, grid=0.25, only="colour"), *more(within(1, grid=0.5, only="colour"))] * colour,
     }
 
 
 def clean_lessons(images: Tensor, count: int, seed: int) -> Tensor:
-    """About `count` uint8 images in a seeded order: the given ones, and harmless variants of them."""
-    images = images[: -(-count // 2)]
-    turns = min(_MOST_VARIANTS, max(1, round(count / len(images)) - 1))
-    pool = torch.cat([images, *(varied(images, seed, turn) for turn in range(turns))])
-    return pool[torch.randperm(len(pool), generator=torch.Generator().manual_seed(seed))]
+    """uint8 images as they are, after harmless changes, and upside down.
+
+    A classifier is unsure of the last, as of other people's pictures. Without them, mere doubt would pass
+    for a faint attack.
+    """
+    images = images[:count]
+    forms = [(each, _CHANGES) for each in (images, images, images, images.flip(2))]
+    # Compression alone can change a small image's label. It must be as common here as among the attacks.
+    forms += [(images, (harmless.jpeg,))] * 2 * is_small(images.shape[1:])
+    return torch.cat(
+        [images, *(harmless.changed(*form, seed, f"lesson/{turn}") for turn, form in enumerate(forms))]
+    )
 
 
-def with_unfamiliar(pool: Tensor, seed: int) -> Tensor:
-    """All the clean lessons. Without the unfamiliar ones, mere doubt would pass for a faint attack."""
-    return torch.cat([pool, unfamiliar(pool[: -(-len(pool) * 3 // 4)], seed)])
-
-
-def attacked_lessons(
-    data: "FitData", families: Sequence[str], pool: Tensor, count: int
-) -> Iterator[tuple[str, Tensor]]:
-    """Each family's successful attacks on its share of the pool, against the classifier's own labels."""
-    plan = curriculum(data.eps, pool.shape[1:])
-    slots = [(family, attack) for family, attacks in plan.items() for attack in attacks]
-    labels = data.labels(pool)
+def attacked_lessons(data: "FitData", families: Sequence[str], count: int) -> Iterator[tuple[str, Tensor]]:
+    """Each family's successes on its share of the images, against the classifier's own labels."""
+    seed, images = data.runtime.seed, data.defence[0][:count]
+    pool = torch.cat([images, harmless.changed(images[::2], _CHANGES, seed, "attacked")])
+    pool = pool[torch.randperm(len(pool), generator=torch.Generator().manual_seed(seed))][:count]
     # A crop of a picture can be blank, which some classifiers cannot label.
+    labels = data.labels(pool, data.half)
     pool, labels = pool[labels != NO_LABEL], labels[labels != NO_LABEL]
-    share = min(len(pool), -(-count // len(slots)))
+    slots = [
+        (family, attack)
+        for family, attacks in curriculum(data.eps, pool.shape[1:]).items()
+        for attack in attacks
+    ]
+    share = min(len(images), -(-count // len(slots)))
+
+    def made(slot: int, family: str, attack: Attack) -> tuple[Tensor, Tensor, Tensor]:
+        """Clean images, their attacked copies, and where those succeeded."""
+        rows = (slot * share + torch.arange(share)) % len(pool)
+        if family == "pgd" and isinstance(attack, Pgd) and not attack.targeted:
+            clean, found = images[:share], data.first_attacked(attack, share)
+        else:
+            attack = replace(attack, half=data.half) if isinstance(attack, Pgd) else attack
+            clean = pool[rows]
+            found = data.attacked(
+                f"Attacking for the detector: {family}, {attack.budget}", attack, clean, labels[rows]
+            )
+        return clean, found.images, found.succeeded
+
     for family in families:
-        made = []
-        for slot, (name, attack) in enumerate(slots):
-            if name == family:
-                rows = (slot * share + torch.arange(share)) % len(pool)
-                attack = replace(attack, half=data.runtime.half) if isinstance(attack, Pgd) else attack
-                title = f"Attacking for the detector: {family}, {attack.budget}"
-                made.append(data.attacked(title, attack, pool[rows], labels[rows]))
-        images, succeeded = (
-            torch.cat([each.images for each in made]),
-            torch.cat([each.succeeded for each in made]),
-        )
-        # A classifier that resists leaves only attempts to learn from.
-        yield family, images[succeeded] if succeeded.sum() >= min(_FEWEST_SUCCESSES, share) else images
+        if pairs := [made(slot, *each) for slot, each in enumerate(slots) if each[0] == family]:
+            clean, attacked, succeeded = map(torch.cat, zip(*pairs, strict=True))
+            # A classifier that resists leaves only attempts to learn from.
+            if succeeded.sum() >= min(_FEWEST_SUCCESSES, len(clean) / 5):
+                clean, attacked = clean[succeeded], attacked[succeeded]
+            some = slice(None, None, 3 if is_small(pool.shape[1:]) else 2)
+            yield family, torch.cat([attacked, _weakened(data, clean[some], attacked[some])])
+
+
+def _weakened(data: "FitData", clean: Tensor, attacked: Tensor) -> Tensor:
+    """More lessons at no further gradient: from part of an attack's way, and after a harmless change."""
+    along = torch.linspace(0.5, 1, len(clean))[:, None, None, None]
+    weakened = harmless.changed(
+        to_uint8((clean / 255).lerp(attacked / 255, along)), _CHANGES, data.runtime.seed, "weakened"
+    )
+    given, wanted = data.labels(torch.cat([weakened, clean]), data.half).chunk(2)
+    return weakened[given != wanted]

@@ -16,4 +16,7 @@ class MarginDetector(ClassifierDetector):
     highest_score = 0.0
 
     def score(self, images: Tensor) -> Tensor:
-        return self.logits(as_images(images)).topk(2).values.diff()[:, 0]
+        return self.score_given(images, self.logits(as_images(images)))
+
+    def score_given(self, images: Tensor, logits: Tensor) -> Tensor:
+        return logits.topk(2).values.diff()[:, 0]

@@ -22,6 +22,9 @@ class NssDetector(Detector):
     def measure(self, images: Tensor) -> Tensor:
         return nss_features(images)
 
+    def warm_up(self, images: Tensor) -> None:
+        nss_features(images)
+
     def learn(self, clean: Tensor, attacked: Tensor) -> None:
         self.svm.fit(clean, attacked)
 

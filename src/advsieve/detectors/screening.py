@@ -7,10 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from advsieve.nets.adapter import logits_of, margin_against
+from advsieve.nets.behaviour import LEAST_WEIGHTS
 from advsieve.ops.devices import batch_size_for, evaluating, has_bfloat16
 
-# A smaller network spends its time outside the arithmetic.
-_LEAST_WEIGHTS = 100_000
 # A call is close within this many of the image's own rounding errors, and this share of its largest logit.
 _ERRORS, _SHARE = 3, 1 / 64
 
@@ -27,7 +26,7 @@ class Screen:
         logits = self._logits(images)
         self.labels = logits.argmax(1)
         self.doubt: Tensor | None = None
-        large = sum(each.numel() for each in classifier.parameters()) >= _LEAST_WEIGHTS
+        large = sum(each.numel() for each in classifier.parameters()) >= LEAST_WEIGHTS
         if half and large and has_bfloat16(images.device.type):
             # It has just run in float32, so a failure here means that it has a step without bfloat16.
             with suppress(RuntimeError, TypeError):

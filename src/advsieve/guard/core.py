@@ -3,7 +3,7 @@
 import copy
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -17,8 +17,10 @@ from advsieve.errors import InputError
 from advsieve.guard.manifest import write
 from advsieve.guard.provenance import Provenance
 from advsieve.images import as_images
-from advsieve.nets.adapter import NO_LABEL, predict
+from advsieve.nets.adapter import NO_LABEL, labels_in, logits_in_batches, predict
+from advsieve.nets.behaviour import probe_images
 from advsieve.ops.devices import Network, device_of, evaluating
+from advsieve.part import Part
 from advsieve.pictures.choice import Size, own_preprocessing
 from advsieve.pictures.decode import Picture, name_of, read_image
 from advsieve.pictures.preprocessing import Preprocessing, Resize
@@ -132,7 +134,8 @@ class Guard(nn.Module):
         """
         from advsieve.guard.saving import load
 
-        return load(folder, classifier, detector, purifier)
+        (guard := load(folder, classifier, detector, purifier)).warm_up()
+        return guard
 
     def save(self, folder: str | Path) -> None:
         """One that is already in the folder stays whole until the new one is."""
@@ -151,16 +154,19 @@ class Guard(nn.Module):
             return self._verdict_on_pictures(images)
         verdicts = []
         with evaluating(self):
-            for batch in self._batches(images):
-                score = self.detector.score(batch)
-                flagged = above(score, self.threshold)
-                label = torch.zeros(len(batch), dtype=torch.long, device=batch.device)
-                label[~flagged] = predict(self.classifier, batch[~flagged])
-                if (unjudged := label == NO_LABEL).any():
+            for batch in filter(len, self._batches(images)):
+                logits = logits_in_batches(self.classifier, batch)
+                watches = getattr(self.detector, "classifier", None) is self.classifier and isinstance(
+                    self.detector, Detector
+                )
+                score = self.detector.score_given(batch, logits) if watches else self.detector.score(batch)
+                label, flagged = labels_in(logits), above(score, self.threshold)
+                if (unjudged := (label == NO_LABEL) & ~flagged).any():
                     score, flagged = torch.where(unjudged, torch.nan, score), flagged | unjudged
                 label[flagged] = self.recover(batch[flagged])
                 verdicts.append((label, score, flagged))
-        return Verdict(*(torch.cat(column).to(images.device) for column in zip(*verdicts, strict=True)))
+        columns = zip(*(verdicts or [self._verdict_on_pictures([])]), strict=True)
+        return Verdict(*(torch.cat(column).to(images.device) for column in columns))
 
     def judge(self, pictures: Sequence[Views]) -> list[Judgement]:
         """A picture has its first view's label and its highest score, and is flagged if any view is."""
@@ -178,7 +184,9 @@ class Guard(nn.Module):
         with evaluating(self):
             for batch in self._batches(images):
                 flagged = self.detector.exceeds(batch, self.threshold)
-                flags.append(flagged.masked_scatter(~flagged, predict(self.classifier, batch[~flagged]) < 0))
+                flags.append(
+                    flagged.masked_scatter(~flagged, predict(self.classifier, batch[~flagged]) == NO_LABEL)
+                )
         return torch.cat(flags).to(images.device)
 
     def preprocess(self, images: Images) -> Tensor:
@@ -188,17 +196,37 @@ class Guard(nn.Module):
         read = self.preprocessing or read_image
         return as_images(stacked([read(picture, name) for picture, name in named(images)]))
 
-    @torch.no_grad()
     def purify(self, images: Images) -> Tensor:
-        images = self.preprocess(images)
-        if self.purifier is None or not len(images):
-            return images
-        with evaluating(self):
-            return torch.cat([self.purifier(batch).to(images.device) for batch in self._batches(images)])
+        """The best pictures for the unchanged classifier."""
+        return self._filtered(self.purifier, images)
 
     def recover(self, images: Images) -> Tensor:
         """The labels that the images get if they are flagged."""
-        return predict(self.classifier if self.recovery is None else self.recovery, self.purify(images))
+        labeller = self.classifier if self.recovery is None else self.recovery
+        return predict(labeller, self._filtered(self.repair, images))
+
+    @property
+    def repair(self) -> Callable[[Tensor], Tensor] | None:
+        """What a flagged image goes through before it is labelled."""
+        tailored = self.recovery is not None and isinstance(self.purifier, Purifier)
+        return self.purifier.for_recovery if tailored else self.purifier  # type: ignore[union-attr, return-value]
+
+    def warm_up(self) -> None:
+        """Compile or load the kernels now, so that no request has to wait for that."""
+        if self.image_shape:
+            # One image and several can take different kernels.
+            for images in probe_images(self.image_shape)[:3].split(2):
+                for part in (self.detector, self.purifier):
+                    if isinstance(part, Part):
+                        part.warm_up(images)
+
+    @torch.no_grad()
+    def _filtered(self, step: Callable[[Tensor], Tensor] | None, images: Images) -> Tensor:
+        images = self.preprocess(images)
+        if step is None or not len(images):
+            return images
+        with evaluating(self):
+            return torch.cat([step(batch).to(images.device) for batch in self._batches(images)])
 
     def reseeded(self, seed: int) -> Self:
         """The same guard with other randomness in its detector. This one keeps its own."""

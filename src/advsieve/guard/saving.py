@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from advsieve.detectors import DETECTORS, Detector
 from advsieve.detectors.base import ClassifierDetector
+from advsieve.detectors.fused.linear import LinearFusedDetector
 from advsieve.errors import InputError
 from advsieve.guard.core import Guard, reseeded
 from advsieve.guard.manifest import FORMAT_VERSION, MANIFEST, damaged, read_manifest
@@ -35,7 +36,7 @@ _CLASSIFIERS: dict[str, type[nn.Module]] = {
     "transformers": TransformersNet,
 }
 _KINDS: dict[str, tuple[Any, Mapping[str, Any]]] = {
-    "detector": (Detector, DETECTORS),
+    "detector": (Detector, DETECTORS | {"linear_fused": LinearFusedDetector}),
     "purifier": (Purifier, PURIFIERS),
 }
 _READ_OUT = 256
@@ -136,13 +137,21 @@ def _migrated(manifest: dict[str, Any]) -> dict[str, Any]:
     if purifier := manifest["purifier"]:
         config = purifier["config"] | {
             "regressor": purifier["regressor"],
-            "file_gain": about.pop("file_gain", 1),
+            "gain": about.pop("file_gain", 1),
         }
         purifier = purifier | {
-            "config": config | ({} if config.get("backend") == "package" else {"backend": "auto"})
+            "kind": "paper_bm3d",
+            "config": config | ({} if config.get("backend") == "package" else {"backend": "auto"}),
         }
     preprocessing = shape and dataclasses.asdict(Preprocessing.squashing(shape))
-    return manifest | {"preprocessing": preprocessing, "purifier": purifier, "about": about}
+    if (detector := manifest["detector"])["kind"] == "fused":
+        detector = detector | {"kind": "linear_fused"}
+    return manifest | {
+        "detector": detector,
+        "preprocessing": preprocessing,
+        "purifier": purifier,
+        "about": about,
+    }
 
 
 @torch.random.fork_rng(devices=[])

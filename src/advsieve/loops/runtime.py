@@ -58,12 +58,10 @@ class Runtime:
 
     @classmethod
     def beside(cls, network: nn.Module, seed: int, progress: bool) -> Self:
-        """One float32 process on the network's own device, keeping nothing on disk."""
+        """One process on the network's own device, keeping nothing on disk."""
         device = device_of(network, torch.device("cpu"))
         accelerator, devices = ("cuda", [device.index]) if device.type == "cuda" else ("cpu", 1)
-        return cls(
-            accelerator, lambda: {"devices": devices}, precision="32-true", progress=progress, seed=seed
-        )
+        return cls(accelerator, lambda: {"devices": devices}, progress=progress, seed=seed)
 
     @cached_property
     def loop(self) -> Trainer:

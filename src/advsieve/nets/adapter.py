@@ -1,6 +1,7 @@
 """The adapter for a network that someone else owns: whatever it returns, in whatever precision, as logits."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from itertools import chain
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from advsieve.errors import InputError
-from advsieve.ops.devices import device_of, evaluating, in_batches
+from advsieve.ops.devices import batch_size_for, device_of, evaluating, in_batches
 
 # The label of an image whose logits are not numbers.
 NO_LABEL = -1
@@ -72,15 +73,25 @@ def labels_in(logits: Tensor) -> Tensor:
     return torch.where(logits.isfinite().all(1), logits.argmax(1), NO_LABEL)
 
 
+def logits_in_batches(classifier: nn.Module, images: Tensor, half: bool = False) -> Tensor:
+    """In eval mode and on the images' device, wherever the classifier is. `half` is for bfloat16."""
+    device = device_of(classifier, images.device)
+
+    def logits(batch: Tensor) -> Tensor:
+        with torch.autocast(device.type, torch.bfloat16) if half else nullcontext():
+            return logits_of(classifier, batch.to(device)).to(images.device)
+
+    with evaluating(classifier):
+        return in_batches(logits, images)
+
+
 @torch.no_grad()
-def predict(classifier: nn.Module, images: Tensor) -> Tensor:
+def predict(classifier: nn.Module, images: Tensor, half: bool = False) -> Tensor:
     """The (N,) labels of float images, on the images' device."""
     if not len(images):
         return images.new_empty(0, dtype=torch.long)
-    device = device_of(classifier, images.device)
-    with evaluating(classifier):
-        labels = in_batches(lambda batch: labels_in(logits_of(classifier, batch.to(device))), images)
-    return labels.to(images.device)
+    batches = images.split(batch_size_for(images))
+    return torch.cat([labels_in(logits_in_batches(classifier, each, half)) for each in batches])
 
 
 def margin_against(logits: Tensor, labels: Tensor) -> Tensor:

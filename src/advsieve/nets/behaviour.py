@@ -10,12 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from advsieve.errors import InputError
-from advsieve.nets.adapter import logits_of
-from advsieve.ops.devices import device_of, evaluating
+from advsieve.nets.adapter import logits_in_batches, logits_of
+from advsieve.ops.devices import device_of, evaluating, has_bfloat16
 
 _JITTER = 1e-4
 # The share of the logits' range that other hardware may move them by.
 _ROUNDING = 1e-3
+# In bfloat16, the share of their spread that logits may move by.
+_ROUGHEST = 0.1
+# A smaller network spends its time outside the arithmetic.
+LEAST_WEIGHTS = 100_000
 _USUAL_SIDES = (32, 28, 224, *range(1, 129), 256, 299, 384)
 
 
@@ -65,6 +69,19 @@ def signature_of(classifier: nn.Module, shape: Sequence[int]) -> Tensor:
     """For naming cached results: its exact logits, on grey patterns and on black and white ones."""
     patterns = probe_images(shape)
     return torch.cat([response(classifier, each) for each in (patterns, patterns.round())])
+
+
+def suits_bfloat16(classifier: nn.Module, images: Tensor) -> bool:
+    """Whether it is quicker so, runs so with gradients, and gives these float images much the same logits."""
+    device = device_of(classifier, torch.device("cpu"))
+    if not has_bfloat16(device.type) or sum(each.numel() for each in classifier.parameters()) < LEAST_WEIGHTS:
+        return False
+    exact = response(classifier, images)
+    with suppress(RuntimeError, TypeError), torch.enable_grad():
+        rough = logits_in_batches(classifier, images := images.clone().requires_grad_(), half=True)
+        (gradient,) = torch.autograd.grad(rough.amax(1).sum(), images)
+        return bool(gradient.isfinite().all() and (rough - exact).std() < _ROUGHEST * exact.std())
+    return False
 
 
 def usual_shape(classifier: nn.Module) -> tuple[int, int, int] | None:

@@ -1,6 +1,9 @@
 """Separable Gaussian averaging."""
 
+import math
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -20,3 +23,9 @@ def local_mean(planes: Tensor, window: Tensor) -> Tensor:
             total.add_(planes.narrow(axis, offset, length), alpha=weight)
         planes = total
     return planes
+
+
+def blurred(images: Tensor, sigma: float) -> Tensor:
+    """…×C×H×W images under a Gaussian of `sigma` pixels, at the same size."""
+    reach = math.ceil(2.5 * sigma)
+    return local_mean(F.pad(images, [reach] * 4, mode="replicate"), gaussian_window(2 * reach + 1, sigma))

@@ -141,10 +141,14 @@ class Preprocessing:
             image = v2.functional.resize(image, list(size), mode)
         return image
 
+    def corner(self, height: int, width: int) -> tuple[int, int]:
+        """Where the crop starts in a resized picture."""
+        to_whole = math.floor if self.floor_crop else round
+        return to_whole((height - self.shape[1]) / 2), to_whole((width - self.shape[2]) / 2)
+
     def _cropped(self, images: Tensor) -> Tensor:
-        (height, width), to_whole = self.shape[1:], math.floor if self.floor_crop else round
-        top, left = to_whole((images.shape[-2] - height) / 2), to_whole((images.shape[-1] - width) / 2)
-        return images[..., top : top + height, left : left + width]
+        top, left = self.corner(*images.shape[-2:])
+        return images[..., top : top + self.shape[1], left : left + self.shape[2]]
 
 
 def _float_resized(colours: Image.Image, size: tuple[int, int], mode: str) -> Tensor:

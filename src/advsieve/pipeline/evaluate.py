@@ -5,15 +5,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from advsieve.adaptive.plan import Adaptive
-from advsieve.attacks.base import Attack
+from advsieve.attacks.base import Attack, sent_through
 from advsieve.data.source import UNLABELLED, Source
 from advsieve.detectors import DETECTORS
 from advsieve.errors import InputError
 from advsieve.guard.core import Guard
 from advsieve.loops.runtime import Runtime
-from advsieve.pipeline.judge import chunk_size, judge_guard
+from advsieve.pipeline.judge import chunk_size, flags_after_changes, judge_guard
 from advsieve.pipeline.vetting import labels_of
 from advsieve.report.evaluation import Evaluation
+
+# The most images that are judged again after each harmless change.
+_CHANGED = 1000
 
 
 def evaluate(
@@ -25,13 +28,14 @@ def evaluate(
     notes: Sequence[str] = (),
 ) -> Evaluation:
     """`setup` says more about the run: the `dataset`, the `command` and its `settings`."""
-    if {"clean", "worst_case"} & set(attacks):
-        raise InputError("An attack cannot be called clean or worst_case. Give it another name.")
+    if {"clean", "worst_case", "harmless"} & set(attacks):
+        raise InputError("An attack cannot be called clean, harmless or worst_case. Give it another name.")
     if not len(test):
         raise InputError(
             "There are no images to judge, but for any that the guard was fitted on. Give others."
         )
     guard.check_shape(sample := test.read([0]))
+    attacks = {name: sent_through(each, guard.preprocessing) for name, each in attacks.items()}
     chunks = test.chunks(chunk_size(runtime, *sample.shape[2:]))
     judged = judge_guard(
         runtime,
@@ -52,6 +56,9 @@ def evaluate(
         {**described, **setup},
         {name: _described(each) for name, each in attacks.items()},
         test.names,
+        flags_after_changes(
+            runtime, guard, test.load(min(_CHANGED, chunk_size(runtime, *sample.shape[2:]))).images
+        ),
         {name: each.outcomes for name, each in judged.items()},
         {name: (each.examples, each.purified) for name, each in judged.items()},
         {name: each.review.plain() for name, each in judged.items() if each.review},

@@ -91,7 +91,14 @@ def fit(
         wanted = plan.recovery if purifier else None
         recovering = recovery_plan(classifier, pairs[0]) if isinstance(wanted, str) else wanted
         data = FitData(
-            runtime, classifier, pairs, plan.eps, plan.attack, bool(recovering), provenance.findings
+            runtime,
+            classifier,
+            pairs,
+            plan.eps,
+            plan.attack,
+            bool(recovering),
+            provenance.findings,
+            preprocessing,
         )
         for part in filter(None, (purifier, detector)):
             fit_part(part, data)

@@ -10,6 +10,7 @@ from torch import Tensor
 from advsieve.adaptive.plan import Adaptive
 from advsieve.adaptive.review import Review
 from advsieve.attacks.base import Attack
+from advsieve.data.harmless import HARMLESS, changed
 from advsieve.guard.core import Guard
 from advsieve.images import Pairs, as_images, to_uint8
 from advsieve.loops.runtime import Runtime
@@ -120,3 +121,19 @@ def judge_images(runtime: Runtime, name: str, guard: Guard, images: Tensor, labe
     never = torch.zeros_like(labels).bool()
     outcomes = Outcomes(labels, torch.full_like(labels, -1), succeeded=never, out_of_budget=never, **verdicts)
     return Judged(outcomes, examples, purified)
+
+
+def flags_after_changes(runtime: Runtime, guard: Guard, images: Tensor) -> dict[str, Tensor]:
+    """Which clean uint8 images are flagged after each harmless change."""
+    guard = guard.reseeded(runtime.seed)
+
+    def work(images: Tensor) -> Tensors:
+        return {
+            name: guard.flag(changed(images.cpu(), [change], runtime.seed, name, strength))
+            for name, (change, strength) in HARMLESS.items()
+        }
+
+    flags = map_shards(
+        runtime, "Judging harmless changes", work, guard, (images,), ("harmless", runtime.seed)
+    )
+    return {name: flags[name] for name in HARMLESS}

@@ -8,11 +8,12 @@ from torch import Tensor, nn
 
 from advsieve.attacks.budget import Budget
 from advsieve.attacks.pgd import Pgd
-from advsieve.images import Pairs, to_uint8
+from advsieve.images import Pairs, is_small, to_uint8
 from advsieve.loops.sets import FitData
 from advsieve.loops.shards import map_images
 from advsieve.nets.behaviour import class_count
 from advsieve.ops.devices import copy_of
+from advsieve.purifiers import Purifier
 from advsieve.training.fit import train
 from advsieve.training.modules import ClassifierModule
 from advsieve.training.recipe import Recipe, RecoveryPlan
@@ -25,17 +26,17 @@ _IMAGES_PER_CLASS = 3
 
 def recovery_plan(classifier: nn.Module, images: Tensor) -> RecoveryPlan | None:
     """For these few images. With very few of each class, fine-tuning would forget more than it learns."""
-    count, _, height, width = images.shape
+    count = len(images)
     # A frozen TorchScript network has no weights to tune.
     tunable = any(each.is_floating_point() for each in classifier.parameters())
     if not tunable or count < _IMAGES_PER_CLASS * class_count(classifier, images.shape[1:]):
         return None
-    return RecoveryPlan(count, Recipe(10, 32 if height * width <= 64**2 else 8, 0.01, one_cycle=True))
+    return RecoveryPlan(count, Recipe(10, 32 if is_small(images.shape[1:]) else 8, 0.01, one_cycle=True))
 
 
-def fit_recovery(data: FitData, purifier: nn.Module, plan: RecoveryPlan, examples: Pairs) -> nn.Module:
+def fit_recovery(data: FitData, purifier: Purifier, plan: RecoveryPlan, examples: Pairs) -> nn.Module:
     runtime, (clean, labels) = data.runtime, (column[: plan.images] for column in examples)
-    untargeted = Pgd(Budget("linf", data.eps), plan.attack_steps, half=runtime.half)
+    untargeted = Pgd(Budget("linf", data.eps), plan.attack_steps, half=data.half)
     # With untargeted attacks alone, it could learn to read the label off the perturbation.
     shares = {untargeted: np.s_[:], replace(untargeted, targeted=True): np.s_[::2]}
     images, truths = [clean[1::_CLEAN_EVERY]], [labels[1::_CLEAN_EVERY]]
@@ -48,7 +49,7 @@ def fit_recovery(data: FitData, purifier: nn.Module, plan: RecoveryPlan, example
         return map_images(
             runtime,
             "Purifying",
-            lambda shard: to_uint8(purifier(shard / 255)),
+            lambda shard: to_uint8(purifier.for_recovery(shard / 255)),
             purifier,
             images,
             ("purified", None),
@@ -69,6 +70,6 @@ def fit_recovery(data: FitData, purifier: nn.Module, plan: RecoveryPlan, example
         learner,
         (purified(torch.cat(images)), torch.cat(truths)),
         validation,
-        runtime.training_precision(),
+        runtime.training_precision() if data.half or runtime.precision != "auto" else "32-true",
     )
     return recovery

@@ -10,8 +10,8 @@ from advsieve.part import Part
 class Purifier(Part, ABC):
     @abstractmethod
     def forward(self, images: Tensor) -> Tensor:
-        """N×C×H×W floats in [0, 1], to purified ones."""
+        """N×C×H×W floats in [0, 1], to purified ones for the unchanged classifier."""
 
-    def of_files(self, images: Tensor) -> Tensor:
-        """What `advsieve purify` writes: for the bare classifier, and at any size and channels."""
+    def for_recovery(self, images: Tensor) -> Tensor:
+        """What a recovery classifier learns from and labels, if that is not the purified images."""
         return self(images)

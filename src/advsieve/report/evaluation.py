@@ -41,6 +41,7 @@ class Evaluation:
     setup: dict[str, Any]
     attacks: dict[str, dict[str, Any]]
     names: list[str]
+    harmless: dict[str, Tensor]  # the flags after each harmless change
     outcomes: dict[str, Outcomes]
     examples: dict[str, tuple[Tensor, Tensor | None]]
     reviews: dict[str, dict[str, Any]]  # of the adaptive attacks
@@ -58,9 +59,11 @@ class Evaluation:
             if caught
             else ""
         )
+        change, changed = max(self.metrics["harmless"].items(), key=lambda each: each[1]["false_alarm_rate"])
         return (
             f"Of {clean['n']:,} clean images the guard flagged {clean['false_alarm_rate']:.1%} and labelled "
-            f"{clean['defended_accuracy']:.1%} correctly.{detection} Taking each image's worst case "
+            f"{clean['defended_accuracy']:.1%} correctly. After a harmless change it flagged up to "
+            f"{changed['false_alarm_rate']:.1%} ({change}).{detection} Taking each image's worst case "
             "over all the attacks, "
             f"{worst['defended_accuracy']:.1%} kept the right label, and "
             f"{worst['undetected_error_rate']:.1%} got a wrong one without being flagged."
@@ -88,7 +91,9 @@ class Evaluation:
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
-        summary = summarise(self.outcomes["clean"], {name: self.outcomes[name] for name in self.attacks})
+        summary = summarise(
+            self.outcomes["clean"], {name: self.outcomes[name] for name in self.attacks}, self.harmless
+        )
         for name, settings in self.attacks.items():
             summary["attacks"][name]["settings"] = settings
         for name, review in self.reviews.items():
@@ -113,6 +118,7 @@ class Evaluation:
     def publish(self, folder: Path, logs: Logs) -> None:
         self._report().publish(folder, self.setup["command"], self.setup, logs)
         sections = {name: self.metrics[name] for name in ("clean", "worst_case")} | self.metrics["attacks"]
+        sections |= {f"harmless/{name}": each for name, each in self.metrics["harmless"].items()}
         named = (
             (f"{name}/{key}", value) for name, section in sections.items() for key, value in section.items()
         )

@@ -117,13 +117,17 @@ def evaluation_tables(metrics: Mapping[str, Any]) -> list[Table]:
         return Table(key, title, ["images", *(_HEADINGS[name] for name in names)], rows)
 
     clean, worst = {"clean": metrics["clean"]}, {"worst case": metrics["worst_case"]}
+    changed = {f"clean, after {name}": each for name, each in metrics["harmless"].items()}
     detection = ["false_alarm_rate", "success_rate", "detection_rate", "auroc"]
     if any(each["out_of_budget_rate"] for each in attacks.values()):
         detection.append("out_of_budget_rate")
     repair = ["accuracy", "defended_accuracy", "purified_accuracy", "undetected_error_rate"]
     tables = [
         table(
-            "detection", f"Detection by {setup['detector']} on {setup['dataset']}", clean | named, detection
+            "detection",
+            f"Detection by {setup['detector']} on {setup['dataset']}",
+            clean | changed | named,
+            detection,
         ),
         table("accuracy", "Accuracy", clean | named | worst, repair),
     ]
@@ -185,7 +189,8 @@ def lambda_tables(about: Mapping[str, Any]) -> list[Table]:
         ]
         for each in about.get("lambda_choices", [])
     ]
-    title = "Ways to choose λ, on held-out PGD images at several ε, without the recovery classifier"
+    title = "Ways to choose λ, on held-out images at several ε, without the recovery classifier"
+    title += f". In use: {about['lambda_chosen']}" if "lambda_chosen" in about else ""
     return [Table("lambda", title, ["choice", "λ", "RMSE of λ", "accuracy"], rows)] if rows else []
 
 

@@ -128,6 +128,14 @@ class RegressorModule(Learner):
         return {"loss": F.mse_loss(self.network(images), targets)}
 
 
+class ChanceModule(Learner):
+    """For a network whose outputs are the log-odds of several events, given targets in [0, 1]."""
+
+    def measure(self, images: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        losses = F.binary_cross_entropy_with_logits(self.network(images), targets, reduction="none")
+        return {"loss": losses.sum(1).mean() / targets.shape[1] ** 0.5}
+
+
 def _called(make: Callable[..., Any], first: Any, usual: dict[str, Any]) -> Any:
     """With those of the `usual` arguments that it takes and was not given."""
     takes, given = inspect.signature(make).parameters, getattr(make, "keywords", {})

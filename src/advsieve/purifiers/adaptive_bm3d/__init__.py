@@ -1,1 +1,1 @@
-"""BM3D with the threshold that a CNN predicts, and how that CNN is trained."""
+"""BM3D at the strength that a CNN expects to give the right label, and how that CNN is trained."""

@@ -1,138 +1,133 @@
-"""Training the λ regressor, and measuring what it adds to a constant λ."""
-
-from collections.abc import Sequence
-from typing import Any
+"""The exhaustive search over the candidates, and the CNN that learns its table."""
 
 import torch
 from torch import Tensor
 
-from advsieve.bm3d.denoise import denoise
-from advsieve.bm3d.search import candidate_grid
+from advsieve.attacks.budget import Budget
+from advsieve.attacks.pgd import short_pgd
+from advsieve.attacks.upload import Upload
+from advsieve.errors import InputError
+from advsieve.images import Pairs, is_small
 from advsieve.loops.sets import FitData
-from advsieve.loops.shards import map_shards
+from advsieve.loops.shards import map_images, map_shards
 from advsieve.loops.store import Tensors
-from advsieve.metrics import rate
 from advsieve.nets.adapter import predict
-from advsieve.purifiers.adaptive_bm3d.labels import LambdaLabels, label_lambdas
-from advsieve.purifiers.adaptive_bm3d.purifier import AdaptiveBm3d
-from advsieve.purifiers.adaptive_bm3d.regressor import LambdaRegressor
+from advsieve.ops.ssim import ssim
+from advsieve.purifiers.adaptive_bm3d.candidates import candidates_for
+from advsieve.purifiers.adaptive_bm3d.purifier import USUAL_PLAN, AdaptiveBm3d, middle
+from advsieve.purifiers.regressor import LambdaRegressor, chart_points, choice_row
 from advsieve.training.fit import seeded, train
-from advsieve.training.modules import RegressorModule
+from advsieve.training.modules import ChanceModule
 from advsieve.training.recipe import Recipe, RegressorPlan
 
-_VALIDATION_SHARE = 0.15
-_SAMPLE = 300
-_GAINS = (1, 1.5, 2, 3, 4)
-# A recovery classifier learns to see through an attack, and loses by every detail that the filter removes.
-_GAINS_BEFORE_RECOVERY = (0.33,)
-# Constants race on more and more of the training pairs: (one pair in this many, constants that go on).
-_HEATS = ((100, 81), (20, 9), (2, 1))
+_SEARCHED_PIXELS, _PHOTO_PAIRS = 2**24, 120
+_HELD_OUT_EVERY = 5
+# A right label's merit is 1, less this share of the SSIM that it loses: enough to settle ties and no more.
+_SSIM_WEIGHT = 0.05
+_TILE, _FEWEST_ROWS = 64, 1024
 
 
 def fit_purifier(purifier: AdaptiveBm3d, data: FitData) -> None:
-    runtime, (_, channels, height, width) = data.runtime, data.defence[0].shape
-    plan, pairs = purifier.plan, purifier.pairs
-    if plan is None:
-        plan = RegressorPlan(
-            (16, 32, 64), channels == 3 and min(height, width) > 8, 0.0, Recipe(64, 32, 0.01)
-        )
-        # The search costs about the same for each pixel, and needs fewer of the larger images.
-        pairs = min(pairs, max(6 * len(purifier.eps_scales), 2**19 // (height * width)))
-    # Up to 8 ε suits faint noise, and more than 0.5 only blurs.
-    grid = purifier.grid or [round(min(8 * max(data.eps, 1 / 255), 0.5) * step / 3, 4) for step in range(4)]
-    labels = label_lambdas(purifier, data, pairs, grid)
-    held_out = labels.source <= _VALIDATION_SHARE * labels.source.max()
-    taught, validation = labels.rows(~held_out), labels.rows(held_out)
+    runtime, shape = data.runtime, data.defence[0].shape[1:]
+    purifier.candidates = candidates_for(data.eps, is_small(shape), purifier.grid, purifier.noise)
+    source, images = _examples(purifier, data)
+    merit = _search(purifier, data, images, *(column[source] for column in data.defence))
+    held_out, plan = source % _HELD_OUT_EVERY == 0, purifier.plan or USUAL_PLAN
+
+    batch_norm, outputs = plan.batch_norm and min(shape[1:]) > 2 ** len(plan.widths), len(purifier.candidates)
     network = seeded(
-        lambda: LambdaRegressor(channels, plan.widths, plan.batch_norm, plan.dropout), runtime.seed
+        lambda: LambdaRegressor(shape[0], plan.widths, batch_norm, plan.dropout, outputs, residuals=True),
+        runtime.seed,
     )
-    learner = RegressorModule(network, plan.training, "regressor")
-    train(runtime, learner, (taught.attacked, taught.lam), (validation.attacked, validation.lam))
-    purifier.regressor, purifier.max_lambda = network.to(runtime.device), max(grid)
+    taught, validation = (_tiles(images[rows], merit[rows]) for rows in (~held_out, held_out))
+    repeated = torch.arange(max(len(taught[0]), _FEWEST_ROWS)) % len(taught[0])
+    train(
+        runtime,
+        ChanceModule(network, plan.training, "regressor"),
+        (taught[0][repeated], taught[1][repeated]),
+        validation,
+    )
+    purifier.regressor = network.to(runtime.device)
 
-    gains = purifier.gains or (_GAINS_BEFORE_RECOVERY if data.recovers else _GAINS)
-    gain = gains[0] if len(gains) == 1 else _best_gain(purifier, data, taught, gains)
-    for weights in network.head.parameters():
-        weights.data *= gain
-    purifier.max_lambda *= gain
-    sample = labels.rows(slice(_SAMPLE))
-    if data.recovers:
-        # Purified files go to the bare classifier, which needs the stronger filtering.
-        purifier.file_gain = _best_gain(purifier, data, sample, [each / gains[0] for each in _GAINS])
-    predicted = purifier.thresholds(sample.attacked).detach()
+    judged, constant = merit[held_out], int(merit[~held_out].mean(0).argmax())
+    ways = {
+        "no filter": 0 if not purifier.candidates[0].lam else None,
+        "best constant": constant,
+        "regressor": map_images(
+            runtime, "Choosing λ", lambda each: purifier.choices(each / 255), purifier, images[held_out]
+        ),
+        "best per image": judged.argmax(1),
+    }
+    places = {name: torch.as_tensor(way).expand(len(judged)) for name, way in ways.items() if way is not None}
+    reached = {name: judged.gather(1, each[:, None])[:, 0] for name, each in places.items()}
+    if reached["regressor"].mean() < reached["best constant"].mean():
+        purifier.regressor, purifier.constant = None, int(merit.mean(0).argmax())
+    lam = torch.tensor([[each.lam] for each in purifier.candidates])
+    searched = lam[places["best per image"]]
     data.findings |= {
-        "lambda_choices": _compared(purifier, data, taught, validation, grid),
-        "lambda_pairs": len(labels.lam),
-        "lambda_pairs_repaired": int(labels.repaired.sum()),
-        "lambda_sample": torch.stack([sample.lam, predicted], dim=2).flatten(0, 1).tolist(),
+        "lambda_choices": [
+            choice_row(
+                name,
+                lam[constant if name == "best constant" else 0] if isinstance(ways[name], int) else lam[each],
+                searched,
+                reached[name] > 0,
+            )
+            for name, each in places.items()
+        ],
+        "lambda_chosen": "best constant" if purifier.regressor is None else "regressor",
+        "lambda_pairs": len(merit),
+        "lambda_pairs_repaired": int(merit.any(1).sum()),
+        "lambda_sample": chart_points(searched, lam[places["regressor"]]),
     }
 
 
-def _compared(
-    purifier: AdaptiveBm3d,
-    data: FitData,
-    train: LambdaLabels,
-    validation: LambdaLabels,
-    grid: Sequence[float],
-) -> list[dict[str, Any]]:
-    """How each way to choose λ does on held-out source images."""
-    best, channels = _best_constant(data, train, grid, purifier.profile), train.lam.shape[1]
-    choices = {
-        "no filter": torch.zeros(channels),
-        "mean constant": train.lam.mean(0),
-        "best constant": best,
-        "regressor": purifier.thresholds(validation.attacked).detach(),
-        "best per image": validation.lam,
-    }
-    comparison = []
-    for name, lam in choices.items():
-        each = lam.expand_as(validation.lam)
-        correct = _repairs(data, f"Trying λ: {name}", validation, each[:, None], purifier.profile)
-        comparison.append(
-            {
-                "choice": name,
-                "lambda": lam.tolist() if lam.ndim == 1 else None,
-                "rmse": float((each - validation.lam).square().mean().sqrt()),
-                "accuracy": rate(correct[:, 0])._asdict(),
-            }
-        )
-    return comparison
+def _examples(purifier: AdaptiveBm3d, data: FitData) -> Pairs:
+    """Which defence image each comes from, and the uint8 images."""
+    images, whole = data.defence[0], Budget("linf", data.eps).radius * 255
+    levels = sorted({min(255, max(1, round(whole * scale))) for scale in purifier.eps_scales if scale})
+    pairs = purifier.pairs or (
+        _SEARCHED_PIXELS // images[0, 0].numel() if is_small(images.shape[1:]) else _PHOTO_PAIRS
+    )
+    images = images[: max(2, pairs // (len(levels) + 2))]
+    if len(images) < 2:
+        raise InputError("One defence image is too few to learn λ from. Give more.")
+    forms = [
+        images,
+        *(
+            data.first_attacked(short_pgd(level / 255, images.shape[1:]), len(images)).images
+            for level in levels
+        ),
+    ]
+    forms.append(Upload(quality=75).delivered(forms[-1]))
+    return torch.arange(len(images)).repeat(len(forms)), torch.cat(forms)
 
 
-@torch.no_grad()
-def _best_gain(purifier: AdaptiveBm3d, data: FitData, train: LambdaLabels, gains: Sequence[float]) -> float:
-    """The most accurate factor for the predictions.
+def _search(purifier: AdaptiveBm3d, data: FitData, images: Tensor, clean: Tensor, labels: Tensor) -> Tensor:
+    """N×M: the merit of each candidate for each image, which is 0 for a wrong label."""
+    # The package would take months, so it never does the search.
+    backend = "auto" if purifier.backend == "package" else purifier.backend
 
-    A label is the mildest λ that just repairs its image, so a prediction near the labels' mean is too mild
-    half of the time.
-    """
-    lam = purifier.thresholds(train.attacked)[:, None] * torch.tensor(gains)[:, None]
-    return gains[int(_repairs(data, "Trying gains on λ", train, lam, purifier.profile).sum(0).argmax())]
+    def work(images: Tensor, clean: Tensor, labels: Tensor) -> Tensors:
+        def merit(purified: Tensor) -> Tensor:
+            lost = 1 - ssim(middle(clean) / 255, middle(purified))
+            return (predict(data.classifier, purified, half) == labels) * (
+                1 - _SSIM_WEIGHT * lost.clamp(0, 1)
+            )
 
-
-def _best_constant(data: FitData, train: LambdaLabels, grid: Sequence[float], profile: str) -> Tensor:
-    """The grid's most accurate constant. Trying all on every pair would cost seven times the search."""
-    levels, choices = candidate_grid(grid, train.lam.shape[1])
-    constants = levels[choices]
-    order = torch.randperm(len(train.label), generator=torch.Generator().manual_seed(data.runtime.seed))
-    for thinning, survivors in _HEATS:
-        if len(constants) > survivors:
-            pairs = train.rows(order[: max(32, len(order) // thinning)])
-            lam = constants.expand(len(pairs.label), -1, -1)
-            wins = _repairs(data, f"Racing {len(constants)} constant λ", pairs, lam, profile).sum(0)
-            constants = constants[wins.argsort(descending=True, stable=True)[:survivors]]
-    return constants[0]
-
-
-def _repairs(data: FitData, title: str, pairs: LambdaLabels, lam: Tensor, profile: str) -> Tensor:
-    """N×M: whether the bare classifier is right after filtering with each of N×M×C thresholds."""
-
-    def work(images: Tensor, labels: Tensor, lam: Tensor) -> Tensors:
-        purified = (denoise(images, each, profile=profile).clamp(0, 1) for each in lam.unbind(1))
         return {
-            "correct": torch.stack([predict(data.classifier, each) == labels for each in purified], dim=1)
+            "merit": torch.stack(
+                [merit(each(images / 255, purifier.profile, backend)) for each in purifier.candidates], dim=1
+            )
         }
 
-    return map_shards(
-        data.runtime, title, work, data.classifier, (pairs.attacked, pairs.label, lam), ("repairs", profile)
-    )["correct"]
+    cache = "lambda", (purifier.candidates, purifier.profile, half := data.half)
+    return map_shards(data.runtime, "Searching for λ", work, data.classifier, (images, clean, labels), cache)[
+        "merit"
+    ]
+
+
+def _tiles(images: Tensor, targets: Tensor) -> Pairs:
+    """The middle of each image in squares, each with that image's targets. Few photos so make many rows."""
+    height, width = (min(_TILE, side) for side in images.shape[2:])
+    tiles = middle(images).unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5)
+    return tiles.flatten(0, 2), targets.repeat_interleave(tiles.shape[1] * tiles.shape[2], 0)

@@ -1,95 +1,95 @@
-"""BM3D with the threshold that a CNN predicts."""
+"""The default purifier."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from advsieve.bm3d.backends import check_backend
-from advsieve.bm3d.denoise import denoise
-from advsieve.bm3d.profile import profile_named
-from advsieve.bm3d.search import candidate_grid
 from advsieve.errors import InputError
 from advsieve.images import as_images
-from advsieve.ops.colour import to_grey
-from advsieve.ops.devices import device_of, evaluating, in_batches
-from advsieve.purifiers.adaptive_bm3d.regressor import LambdaRegressor
-from advsieve.purifiers.base import Purifier
-from advsieve.training.recipe import RegressorPlan
+from advsieve.purifiers.adaptive_bm3d.candidates import Candidate
+from advsieve.purifiers.regressor import RegressorPurifier
+from advsieve.training.recipe import Recipe, RegressorPlan
 
 if TYPE_CHECKING:
     from advsieve.loops.sets import FitData
 
+USUAL_PLAN = RegressorPlan(
+    (16, 32, 64), True, 0.2, Recipe(8, 64, 0.1, one_cycle=True, weight_decay=5e-4, flip=True)
+)
+# An attack's strength shows as well in the middle of a picture as in all of it.
+_LOOKED_AT = 192
 
-class AdaptiveBm3d(Purifier):
-    """It learns from up to `pairs` PGD images: each source image at every one of `eps_scales` times ε.
 
-    With no `grid`, λ has 4 levels in proportion to ε. The prediction is multiplied by the most accurate of
-    `gains`, and clipped to [0, `max_lambda`]. With no `plan`, the CNN and the pairs follow the images' size.
-    `regressor`, `max_lambda` and `file_gain` are what a fit sets.
+class AdaptiveBm3d(RegressorPurifier):
+    """Filters each image with the candidate that a CNN gives the best chance of a right label.
+
+    The candidates are the λ of the `grid`, and BM3D after each level of added `noise`. It learns from up to
+    `pairs` images: each source image as it is, under PGD at every one of `eps_scales` times ε, and as a JPEG
+    of the strongest. What is None follows the images' size.
+
+    A fit sets the `candidates`, and then the `regressor` or, if that did no better, one `constant` of them.
     """
 
     def __init__(
         self,
-        pairs: int = 4000,
-        eps_scales: Sequence[float] = (0.5, 1.0),
-        attack_steps: int = 10,
+        pairs: int | None = None,
+        eps_scales: Sequence[float] = (0.125, 0.25, 0.5, 1.0),
         grid: Sequence[float] | None = None,
-        gains: Sequence[float] | None = None,
-        plan: RegressorPlan | None = None,
+        noise: Sequence[float] | None = None,
+        plan: RegressorPlan | None = USUAL_PLAN,
         profile: str = "standard",
         backend: str = "auto",
         regressor: Mapping[str, Any] | None = None,
-        max_lambda: float = 1.0,
-        file_gain: float = 1.0,
+        candidates: Sequence[Sequence[float]] = (),
+        constant: int = 0,
     ) -> None:
-        super().__init__()
-        if not eps_scales or min(eps_scales) < 0 or attack_steps < 1:
+        super().__init__(pairs, eps_scales, grid, plan, profile, backend, regressor)
+        if noise is not None and not all(0 < each <= 1 for each in noise):
             raise InputError(
-                "The purifier needs eps_scales of 0 or more, such as [0.5,1], and attack_steps ≥ 1."
+                f"purifier.noise must list levels on the [0, 1] scale, such as [0.1,0.2], not {noise}."
             )
-        if pairs < 2 * len(eps_scales):
-            raise InputError(f"purifier.pairs must be at least {2 * len(eps_scales)}: two images at each ε.")
-        if gains is not None and not (gains and min(gains) > 0):
-            raise InputError("purifier.gains must be positive, such as [1,2], or null.")
-        candidate_grid(grid, 1)
-        profile_named(profile)
-        check_backend(backend)
-        self.pairs, self.eps_scales, self.attack_steps = pairs, eps_scales, attack_steps
-        self.grid, self.gains, self.plan, self.profile, self.backend = grid, gains, plan, profile, backend
-        self.regressor = LambdaRegressor(**regressor) if regressor else None
-        self.max_lambda, self.file_gain = max_lambda, file_gain
+        self.noise, self.candidates, self.constant = (
+            noise,
+            [Candidate(*each) for each in candidates],
+            constant,
+        )
+        if not all(0 <= value < math.inf for each in candidates for value in each) or (
+            candidates and not 0 <= constant < len(candidates)
+        ):
+            raise InputError("The purifier's candidates must be finite, and its constant one of them.")
 
-    @property
-    def config(self) -> dict[str, Any]:  # type: ignore[override]
-        # Our own back ends agree with each other, so each host chooses its own.
-        backend = "package" if self.backend == "package" else "auto"
-        fitted = {"regressor": self.regressor and self.regressor.config, "max_lambda": self.max_lambda}
-        return fitted | {"file_gain": self.file_gain, "profile": self.profile, "backend": backend}
+    def learnt(self) -> dict[str, Any]:
+        return {"candidates": [*map(list, self.candidates)], "constant": self.constant}
 
     def fit_to(self, data: "FitData") -> None:
         from advsieve.purifiers.adaptive_bm3d.fitting import fit_purifier  # Lightning is slow to import
 
         fit_purifier(self, data)
 
-    def thresholds(self, images: Tensor) -> Tensor:
-        """The N×C predicted λ."""
-        if (regressor := self.regressor) is None:
-            raise InputError("This purifier has not been fitted. Give it to Guard.fit as purifier=.")
-        device = device_of(self, images.device)
-        with evaluating(self):
-            predicted = in_batches(lambda batch: regressor(batch.to(device)), as_images(images))
-        return predicted.clamp(0, self.max_lambda).to(images.device)
+    def choices(self, images: Tensor) -> Tensor:
+        """Each image's place among the candidates."""
+        self.check_fitted(bool(self.candidates))
+        if self.regressor is None:
+            return torch.full((len(images),), self.constant, device=images.device)
+        return self.predicted(middle(images).detach()).argmax(1)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self._filtered(images, self.thresholds(images))
+        choices = self.choices(images := as_images(images))
+        purified = torch.empty_like(images)
+        for at in choices.unique().tolist():
+            purified[choices == at] = self.candidates[at](images[choices == at], self.profile, self.backend)
+        return purified
 
-    def of_files(self, images: Tensor) -> Tensor:
-        # A grey guard's one λ serves every channel of a colour picture, and the other way round.
-        grey = self.regressor is not None and self.regressor.config["channels"] == 1
-        seen = torch.stack([*map(to_grey, images)]) if grey else images.expand(-1, 3, -1, -1)
-        return self._filtered(images, self.file_gain * self.thresholds(seen)[:, : images.shape[1]])
+    def for_recovery(self, images: Tensor) -> Tensor:
+        """The mildest filter: a recovery classifier sees through an attack, and needs all the detail."""
+        self.check_fitted(bool(self.candidates))
+        mildest = next((each for each in self.candidates if each.lam), self.candidates[0])
+        return mildest(as_images(images), self.profile, self.backend)
 
-    def _filtered(self, images: Tensor, lam: Tensor) -> Tensor:
-        return denoise(images, lam, profile=self.profile, backend=self.backend).clamp(0, 1)
+
+def middle(images: Tensor) -> Tensor:
+    top, left = (max(0, side - _LOOKED_AT) // 2 for side in images.shape[2:])
+    return images[..., top : top + _LOOKED_AT, left : left + _LOOKED_AT]

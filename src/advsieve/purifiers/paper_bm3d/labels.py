@@ -13,7 +13,9 @@ from advsieve.errors import InputError
 from advsieve.loops.sets import FitData
 from advsieve.loops.shards import map_shards
 from advsieve.loops.store import Tensors
-from advsieve.purifiers.adaptive_bm3d.purifier import AdaptiveBm3d
+from advsieve.purifiers.paper_bm3d.purifier import PaperBm3d
+
+_STEPS = 10
 
 
 class LambdaLabels(NamedTuple):
@@ -27,12 +29,14 @@ class LambdaLabels(NamedTuple):
         return LambdaLabels(*(column[chosen] for column in self))
 
 
-def label_lambdas(purifier: AdaptiveBm3d, data: FitData, pairs: int, grid: Sequence[float]) -> LambdaLabels:
+def label_lambdas(purifier: PaperBm3d, data: FitData, grid: Sequence[float]) -> LambdaLabels:
     """Rows go by source image, then by ε. Only correctly classified images are used."""
     levels = (min(255, round(Budget("linf", data.eps).radius * 255 * scale)) for scale in purifier.eps_scales)
-    attacks = [Pgd(Budget("linf", level / 255), purifier.attack_steps) for level in levels]
+    attacks = [Pgd(Budget("linf", level / 255), _STEPS) for level in levels]
     correct = data.labels(data.defence[0]) == data.defence[1]
-    clean, labels = (column[correct][: pairs // len(attacks)] for column in data.defence)
+    clean, labels = (
+        column[correct][: (purifier.pairs or len(correct)) // len(attacks)] for column in data.defence
+    )
     if len(clean) < 2:
         raise InputError(
             f"The classifier gets {len(clean)} of {len(correct)} defence images right, too few to "

@@ -1,0 +1,5 @@
+# It asks for labels alone.
+knows: classifier
+method: rays
+norm: linf
+queries: 1000

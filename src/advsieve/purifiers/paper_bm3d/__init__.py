@@ -1,0 +1,1 @@
+"""The NSS paper's purifier: BM3D with the threshold that a CNN predicts."""
