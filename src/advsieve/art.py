@@ -143,9 +143,11 @@ class _Gated(_Borrowed):
                 surrogate = guard.detector.surrogate(images)
                 excess = excess + surrogate - surrogate.detach()
             return torch.cat([logits, (logits.amax(1) + excess)[:, None]], dim=1)
-        if guard.purifier is None or not (flagged := excess > 0).any():
+        if guard.repair is None or not (flagged := excess > 0).any():
             return logits
-        purified = with_identity_gradient(guard.purify(images[flagged]), images[flagged])
+        with torch.no_grad():
+            repaired = guard.repair(images[flagged])
+        purified = with_identity_gradient(repaired, images[flagged])
         recovery = guard.classifier if guard.recovery is None else guard.recovery
         return logits.index_put((flagged,), logits_of(recovery, purified))
 
