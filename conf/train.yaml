@@ -5,6 +5,7 @@ defaults:
   - optional classifier: ${dataset}
   - regressor: default
   - optional recovery: ${dataset}
+  - optional smoothing: ${dataset}
   - purifier: adaptive_bm3d
   - detector: fused
   - attack: pgd  # what a detector learns from, unless it makes its own attacks

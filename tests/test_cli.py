@@ -81,7 +81,15 @@ def test_given_weights_and_the_papers_recipe(project, tmp_path, monkeypatch):
 
 def test_other_detectors_rates_and_budgets(project, tmp_path, capsys):
     guard = [f"guard={project / 'trained/guard'}", "limit=100"]
-    metrics, _ = evaluate(tmp_path, *guard, "false_alarm=0.5", "eps=0", "suite.attacks.patch.eps=0", "suite.attacks.upload.upload.format=PNG", "suite.attacks.upload.upload.scale=1")
+    metrics, _ = evaluate(
+        tmp_path,
+        *guard,
+        "false_alarm=0.5",
+        "eps=0",
+        "suite.attacks.patch.eps=0",
+        "suite.attacks.upload.upload.format=PNG",
+        "suite.attacks.upload.upload.scale=1",
+    )
     assert metrics["setup"]["dataset"] == "mnist5k" and 0.3 < metrics["clean"]["false_alarm_rate"] < 0.7
     assert all(
         each["success_rate"] == 0 and each["detection_rate"] is None for each in metrics["attacks"].values()

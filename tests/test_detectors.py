@@ -1,4 +1,3 @@
-from advsieve.detectors.fused.evidence import PARTS, spans_of
 import copy
 
 import cv2
@@ -15,6 +14,7 @@ from advsieve.attacks.carlini import CarliniWagner
 from advsieve.attacks.pgd import Pgd
 from advsieve.data.harmless import HARMLESS, changed
 from advsieve.detectors import DETECTORS, FusedDetector
+from advsieve.detectors.fused.evidence import PARTS, spans_of
 from advsieve.images import to_uint8
 from advsieve.loops.store import fingerprint
 from advsieve.metrics import auroc

@@ -3,4 +3,5 @@
 defaults:
   - override /classifier: ${dataset}_hardened
   - override /detector: margin
+  - override /smoothing: none
   - override /purifier: none

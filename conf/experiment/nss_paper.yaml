@@ -6,6 +6,7 @@ defaults:
   - override /purifier: paper_bm3d
   - override /regressor: ${dataset}
   - override /recovery: none
+  - override /smoothing: none
   - _self_
 
 job: advsieve.cli.experiments:nss_paper

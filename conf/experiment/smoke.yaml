@@ -1,5 +1,10 @@
 # @package _global_
 # Every stage at a tiny size, to check an installation. Its guard is not worth keeping.
+defaults:
+  - override /smoothing: mnist
+
+smoothing:
+  images: 128
 classifier:
   training:
     epochs: 2

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from advsieve.ops.nss import nss_features as nss_features
     from advsieve.pictures.decode import read_image as read_image
     from advsieve.pictures.preprocessing import Preprocessing as Preprocessing
+    from advsieve.proof import certify as certify
     from advsieve.purifiers import Purifier as Purifier
 
 # Each name is imported when it is first used, so `import advsieve` loads nothing heavy.
@@ -41,6 +42,7 @@ _NAMES = {
     "ops.nss": ("nss_features",),
     "pictures.decode": ("read_image",),
     "pictures.preprocessing": ("Preprocessing",),
+    "proof": ("certify",),
     "purifiers": ("Purifier",),
 }
 _HOMES = {name: home for home, names in _NAMES.items() for name in names}

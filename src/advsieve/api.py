@@ -1,4 +1,4 @@
-"""`Guard.fit`, `advsieve.evaluate` and `advsieve.audit`: the pipeline on what a caller holds in Python."""
+"""`Guard.fit`, `evaluate` and `audit`: the pipeline on what a caller holds in Python."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -89,17 +89,17 @@ def evaluate(
     The result's `metrics` are those of `metrics.json`, and `save(folder)` writes the report. `eps` is by
     default the guard's own. Images that it was fitted on are left out.
     """
-    from advsieve.cli.suites import suite_attacks
+    from advsieve.cli.suites import suite_named
     from advsieve.pipeline import evaluate as pipeline
 
     target = _as_guard(guard)
     if eps is not None and not isinstance(suite, str):
         raise InputError("Attacks that are given have their own budgets. Leave eps out.")
     made = target.provenance
-    attacks = (
-        suite_attacks(suite, made.dataset, made.eps if eps is None else eps)
+    attacks, certification = (
+        suite_named(suite, made.dataset, made.eps if eps is None else eps)
         if isinstance(suite, str)
-        else suite
+        else (suite, None)
     )
     with _beside(target, seed, progress) as runtime:
         inputs = to_uint8(target.preprocess(images)).cpu()
@@ -113,7 +113,7 @@ def evaluate(
             "command": f"advsieve.evaluate(guard, images, labels, {suite!r})",
             "settings": {"seed": seed},
         }
-        return pipeline.evaluate(runtime, target, attacks, test, setup, notes)
+        return pipeline.evaluate(runtime, target, attacks, test, setup, notes, certification)
 
 
 @dataclass(frozen=True)

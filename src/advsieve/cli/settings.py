@@ -24,7 +24,14 @@ from pydantic import (
 )
 
 from advsieve.errors import InputError, check_eps, check_rate
-from advsieve.training.recipe import Hardening, Recipe, RecoveryPlan, RegressorPlan
+from advsieve.training.recipe import (
+    Certification,
+    Hardening,
+    Recipe,
+    RecoveryPlan,
+    RegressorPlan,
+    SmoothingPlan,
+)
 
 
 def fraction(value: Any) -> float:
@@ -150,6 +157,7 @@ class SuiteSettings(Section):
     steps: PositiveInt | None = None
     cw_steps: PositiveInt | None = None
     attacks: dict[Name, AttackSettings]
+    certification: Certification | None = None
 
 
 class ClassifierSettings(Section):
@@ -221,6 +229,7 @@ class Settings(Section):
 
 class TrainSettings(Settings):
     overwrite: bool
+    smoothing: SmoothingPlan | None = None
     nss_paper: dict[str, Any] | None = None
 
 

@@ -54,7 +54,8 @@ def run(settings: TrainSettings, folder: Path, sequel: Sequel | None = None) -> 
     if plan.rate is not None:
         check_calibration_size(len(splits.calibration), plan.rate)
     defence, sizes = splits.defence.load(), {name: len(split) for name, split in vars(splits).items()}
-    needed = None if wanted.recipe else settings.recovery.images if settings.recovery and plan.purifier else 0
+    tunings = filter(None, (plan.purifier and settings.recovery, settings.smoothing))
+    needed = None if wanted.recipe else max((each.images for each in tunings), default=0)
     data = splits.train.load(needed)[1:] if len(splits.train) and needed != 0 else None
 
     with tracked(
@@ -107,7 +108,14 @@ def _plan(settings: TrainSettings, classifier: nn.Module, has_sequel: bool) -> F
     recovery: Any = settings.recovery if "recovery" in settings.model_fields_set else "auto"
     mend = LABEL_MEND if settings.classifier.source and not settings.classifier.recipe else None
     return FitPlan(
-        detector, settings.linf, settings.false_alarm, purifier, recovery, build.chosen_attack(settings), mend
+        detector,
+        settings.linf,
+        settings.false_alarm,
+        purifier,
+        recovery,
+        build.chosen_attack(settings),
+        mend,
+        smoothing=None if chosen("smoothing") == "none" else settings.smoothing,
     )
 
 

@@ -59,7 +59,7 @@ class Guard(nn.Module):
     if there is none.
 
     `image_shape` is the C×H×W that the threshold holds for, `preprocessing` says how a picture gets there,
-    and `provenance` how the guard was made.
+    and `provenance` how the guard was made. A `noise_tuned` copy of the classifier serves `certify` alone.
     """
 
     def __init__(
@@ -72,6 +72,7 @@ class Guard(nn.Module):
         image_shape: Sequence[int] | None = None,
         provenance: Provenance | None = None,
         preprocessing: Preprocessing | None = None,
+        noise_tuned: nn.Module | None = None,
     ) -> None:
         super().__init__()
         if math.isnan(threshold):
@@ -79,7 +80,7 @@ class Guard(nn.Module):
                 "A guard's threshold cannot be NaN. Set it on clean images that all get a score."
             )
         self.classifier, self.detector, self.threshold = classifier, detector, threshold
-        self.purifier, self.recovery = purifier, recovery
+        self.purifier, self.recovery, self.noise_tuned = purifier, recovery, noise_tuned
         image_shape = image_shape or (preprocessing.shape if preprocessing else None)
         self.image_shape = None if image_shape is None else tuple(image_shape)
         self.provenance = provenance or Provenance()
@@ -210,6 +211,11 @@ class Guard(nn.Module):
         """What a flagged image goes through before it is labelled."""
         tailored = self.recovery is not None and isinstance(self.purifier, Purifier)
         return self.purifier.for_recovery if tailored else self.purifier  # type: ignore[union-attr, return-value]
+
+    @property
+    def for_smoothing(self) -> nn.Module:
+        """The network whose smoothed label is certified."""
+        return self.classifier if self.noise_tuned is None else self.noise_tuned
 
     def warm_up(self) -> None:
         """Compile or load the kernels now, so that no request has to wait for that."""

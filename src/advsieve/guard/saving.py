@@ -39,6 +39,7 @@ _KINDS: dict[str, tuple[Any, Mapping[str, Any]]] = {
     "detector": (Detector, DETECTORS | {"linear_fused": LinearFusedDetector}),
     "purifier": (Purifier, PURIFIERS),
 }
+_COPIES = ("recovery", "noise_tuned")
 _READ_OUT = 256
 
 
@@ -53,7 +54,7 @@ def encoded(guard: Guard) -> tuple[dict[str, Any], bytes]:
         "normalised": type(guard.classifier) is Normalised,
         **{key: _entry(getattr(guard, key), key) for key in _KINDS},
         "threshold": float(guard.threshold),
-        "recovery": guard.recovery is not None,
+        **{key: getattr(guard, key) is not None for key in _COPIES},
         "image_shape": guard.image_shape,
         "preprocessing": guard.preprocessing and dataclasses.asdict(guard.preprocessing),
         "behaviour": None,
@@ -150,6 +151,7 @@ def _migrated(manifest: dict[str, Any]) -> dict[str, Any]:
         "detector": detector,
         "preprocessing": preprocessing,
         "purifier": purifier,
+        "noise_tuned": False,
         "about": about,
     }
 
@@ -171,10 +173,7 @@ def _build(manifest: dict[str, Any], classifier: nn.Module | None, classes: Mapp
         return kind and kind.for_classifier(classifier, **entry["config"])
 
     _check_threshold(threshold := float(manifest["threshold"]))
-    recovery, provenance = (
-        copy_of(classifier) if manifest["recovery"] else None,
-        Provenance.from_about(manifest["about"]),
-    )
+    recovery, noise_tuned = (copy_of(classifier) if manifest[key] else None for key in _COPIES)
     guard = Guard(
         classifier,
         part("detector"),
@@ -182,14 +181,15 @@ def _build(manifest: dict[str, Any], classifier: nn.Module | None, classes: Mapp
         part("purifier"),
         recovery,
         manifest["image_shape"],
-        provenance,
+        Provenance.from_about(manifest["about"]),
+        noise_tuned=noise_tuned,
     )
     guard.preprocessing = manifest["preprocessing"] and Preprocessing(**manifest["preprocessing"])
     return in_eval_mode(guard)
 
 
 def _parts(guard: Guard) -> dict[str, nn.Module]:
-    parts = {name: getattr(guard, name) for name in ("classifier", "detector", "purifier", "recovery")}
+    parts = {name: getattr(guard, name) for name in ("classifier", *_KINDS, *_COPIES)}
     return {name: part for name, part in parts.items() if part is not None}
 
 
@@ -237,7 +237,11 @@ class _Readout(nn.Module):
 
 def _behaviours(guard: Guard, shape: Any) -> dict[str, Behaviour]:
     """Of all whose code is not ours, or whose settings may have been changed since it was made."""
-    networks = {"classifier": guard.classifier, "recovery classifier": guard.recovery}
+    networks = {
+        "classifier": guard.classifier,
+        "recovery classifier": guard.recovery,
+        "noise-tuned classifier": guard.noise_tuned,
+    }
     networks |= {key: _Readout(getattr(guard, key)) for key in own_parts(guard)}
     return {name: behaviour_of(each, shape) for name, each in networks.items() if shape and each is not None}
 

@@ -73,6 +73,12 @@ class FitData:
         """Whether what only makes training data may use bfloat16."""
         return self.runtime.half and suits_bfloat16(self.classifier, self.defence[0][:4] / 255)
 
+    @property
+    def tuning_precision(self) -> str:
+        """Lightning's precision for fine-tuning a copy of the classifier."""
+        chosen = self.half or self.runtime.precision != "auto"
+        return self.runtime.training_precision() if chosen else "32-true"
+
     def attacked(self, title: str, attack: Attack, images: Tensor, labels: Tensor) -> Attacked:
         return attack_set(
             self.runtime, title, sent_through(attack, self.preprocessing), self.classifier, images, labels

@@ -35,6 +35,12 @@ def copy_of(network: nn.Module) -> nn.Module:
     return copy.deepcopy(network)
 
 
+def trainable_copy(network: nn.Module) -> nn.Module:
+    for weights in (twin := copy_of(network)).parameters():
+        weights.requires_grad_(weights.is_floating_point())
+    return twin
+
+
 def in_eval_mode(network: Network) -> Network:
     """For good. An exported network has no `eval()`."""
     for part in network.modules():

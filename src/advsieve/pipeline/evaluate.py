@@ -11,9 +11,11 @@ from advsieve.detectors import DETECTORS
 from advsieve.errors import InputError
 from advsieve.guard.core import Guard
 from advsieve.loops.runtime import Runtime
+from advsieve.pipeline.certification import certified_accuracy
 from advsieve.pipeline.judge import chunk_size, flags_after_changes, judge_guard
 from advsieve.pipeline.vetting import labels_of
 from advsieve.report.evaluation import Evaluation
+from advsieve.training.recipe import Certification
 
 # The most images that are judged again after each harmless change.
 _CHANGED = 1000
@@ -26,6 +28,7 @@ def evaluate(
     test: Source,
     setup: Mapping[str, Any],
     notes: Sequence[str] = (),
+    certification: Certification | None = None,
 ) -> Evaluation:
     """`setup` says more about the run: the `dataset`, the `command` and its `settings`."""
     if {"clean", "worst_case", "harmless"} & set(attacks):
@@ -43,6 +46,11 @@ def evaluate(
         attacks,
         ((each.images, labels_of(runtime, guard.classifier, each)) for each in chunks),
     )
+    certified = None
+    if certification:
+        some = test.load(certification.images)
+        labels = labels_of(runtime, guard.classifier, some)
+        certified = certified_accuracy(runtime, guard, certification, some.images, labels)
     kind = type(guard.detector)
     described = {
         "detector": next((name for name, each in DETECTORS.items() if each is kind), kind.__name__),
@@ -63,6 +71,7 @@ def evaluate(
         {name: (each.examples, each.purified) for name, each in judged.items()},
         {name: each.review.plain() for name, each in judged.items() if each.review},
         [*notes, *_notes(guard, attacks, test)],
+        certified,
     )
 
 

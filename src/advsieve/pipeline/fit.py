@@ -30,10 +30,11 @@ from advsieve.nets.behaviour import class_count, probe_images
 from advsieve.ops.devices import device_of, evaluating, placed
 from advsieve.part import Part
 from advsieve.pictures.preprocessing import Preprocessing
+from advsieve.pipeline.certification import fit_noise_tuned
 from advsieve.pipeline.recovery import fit_recovery, recovery_plan
 from advsieve.pipeline.vetting import check_agreement, check_judged, predictions
 from advsieve.purifiers import Purifier
-from advsieve.training.recipe import RecoveryPlan
+from advsieve.training.recipe import RecoveryPlan, SmoothingPlan
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class FitPlan:
     attack: Attack | None = None
     label_mend: str | None = None
     may_flag_nothing: bool = False
+    smoothing: SmoothingPlan | None = None
 
     def __post_init__(self) -> None:
         if (self.detector.learns or self.purifier or self.label_mend) and not Budget(
@@ -76,7 +78,7 @@ def fit(
     calibration: ImageSet,
     train: Pairs | None = None,
 ) -> Guard:
-    """The parts learn from `defence`, a recovery classifier from `train` if there is that, and the
+    """The parts learn from `defence`, copies of the classifier from `train` if there is that, and the
     threshold is set on `calibration`. Where images have no labels, the classifier's stand in.
     """
     taught, held_out = set(map(mark_of, defence.images)), [*map(mark_of, calibration.images)]
@@ -105,6 +107,7 @@ def fit(
         if purifier and recovering:
             recovery = fit_recovery(data, purifier, recovering, train or pairs)
         threshold = calibrate(runtime, detector, calibration, plan.rate, plan.may_flag_nothing)
+        noise_tuned = fit_noise_tuned(data, plan.smoothing, train or pairs) if plan.smoothing else None
     guard = Guard(
         classifier,
         detector,
@@ -113,6 +116,7 @@ def fit(
         recovery,
         provenance=provenance,
         preprocessing=preprocessing,
+        noise_tuned=noise_tuned,
     )
     return guard.to(device_of(classifier, torch.device("cpu")))
 

@@ -12,7 +12,7 @@ from advsieve.images import Pairs, is_small, to_uint8
 from advsieve.loops.sets import FitData
 from advsieve.loops.shards import map_images
 from advsieve.nets.behaviour import class_count
-from advsieve.ops.devices import copy_of
+from advsieve.ops.devices import trainable_copy
 from advsieve.purifiers import Purifier
 from advsieve.training.fit import train
 from advsieve.training.modules import ClassifierModule
@@ -61,15 +61,13 @@ def fit_recovery(data: FitData, purifier: Purifier, plan: RecoveryPlan, examples
         purified(data.attacked("Attacking for the curves", untargeted, watched, answers).images),
         answers,
     )
-    recovery = copy_of(data.classifier)
-    for weights in recovery.parameters():
-        weights.requires_grad_(weights.is_floating_point())
+    recovery = trainable_copy(data.classifier)
     learner = ClassifierModule(recovery, plan.training, "recovery")
     train(
         runtime,
         learner,
         (purified(torch.cat(images)), torch.cat(truths)),
         validation,
-        runtime.training_precision() if data.half or runtime.precision != "auto" else "32-true",
+        data.tuning_precision,
     )
     return recovery

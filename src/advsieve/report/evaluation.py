@@ -14,6 +14,7 @@ from torch import Tensor
 
 from advsieve.adaptive.checks import what_ran
 from advsieve.metrics import Outcomes, rate, summarise
+from advsieve.report.certified import certified_caution, certified_plot, certified_table, certified_verdict
 from advsieve.report.figures import roc_points, sheet
 from advsieve.report.logs import Logs
 from advsieve.report.page import Report
@@ -46,6 +47,7 @@ class Evaluation:
     examples: dict[str, tuple[Tensor, Tensor | None]]
     reviews: dict[str, dict[str, Any]]  # of the adaptive attacks
     notes: list[str]
+    certified: dict[str, Any] | None = None
 
     @property
     def verdict(self) -> str:
@@ -60,18 +62,24 @@ class Evaluation:
             else ""
         )
         change, changed = max(self.metrics["harmless"].items(), key=lambda each: each[1]["false_alarm_rate"])
+        attacked = (
+            f"{detection} Taking each image's worst case over all the attacks, "
+            f"{worst['defended_accuracy']:.1%} kept the right label, and "
+            f"{worst['undetected_error_rate']:.1%} got a wrong one without being flagged."
+        )
         return (
             f"Of {clean['n']:,} clean images the guard flagged {clean['false_alarm_rate']:.1%} and labelled "
             f"{clean['defended_accuracy']:.1%} correctly. After a harmless change it flagged up to "
-            f"{changed['false_alarm_rate']:.1%} ({change}).{detection} Taking each image's worst case "
-            "over all the attacks, "
-            f"{worst['defended_accuracy']:.1%} kept the right label, and "
-            f"{worst['undetected_error_rate']:.1%} got a wrong one without being flagged."
+            f"{changed['false_alarm_rate']:.1%} ({change})."
+            + attacked * bool(self.attacks)
+            + (certified_verdict(self.certified) if self.certified else "")
         )
 
     @property
     def attacker(self) -> str:
         """Which attacker the detection rates are for, with the adaptive figure beside them."""
+        if self.certified and not self.attacks:
+            return certified_caution(self.certified)
         adaptive = [name for name, settings in self.attacks.items() if settings["knows"] == "guard"]
         if not adaptive:
             return "Every attacker here knows the classifier but not the guard. No adaptive attack was run."
@@ -99,6 +107,7 @@ class Evaluation:
         for name, review in self.reviews.items():
             summary["attacks"][name] |= review
         whole = summary | {"attacker": self.attacker, "notes": self.notes, "setup": self.setup}
+        whole |= {"certified": self.certified} if self.certified else {}
         # Just what the file would give back.
         return json.loads(json.dumps(whole, default=repr))
 
@@ -136,12 +145,17 @@ class Evaluation:
         metrics, examples = self.metrics, self.examples
         # Image and attack names always start with a letter, so no cell can be taken for a formula.
         csv.writer(images := StringIO()).writerows(chain([IMAGE_COLUMNS], self.image_rows()))
+        tables = evaluation_tables(metrics) + audit_tables(metrics) + lambda_tables(self.setup["guard"])
+        plots = score_plots(self.outcomes, self.setup["threshold"]) | curve_plots(self.reviews)
+        if self.certified:
+            tables.insert(0, certified_table(self.certified))
+            plots = {"certified": certified_plot(self.certified)} | plots
         return Report(
             "{detector} on {dataset}".format(**self.setup),
             self.verdict,
             self.notes,
-            evaluation_tables(metrics) + audit_tables(metrics) + lambda_tables(self.setup["guard"]),
-            score_plots(self.outcomes, self.setup["threshold"]) | curve_plots(self.reviews),
+            tables,
+            plots,
             {name: gallery(name, examples["clean"][0], *examples[name]) for name in self.attacks},
             {
                 "metrics.json": json.dumps(metrics, indent=2, ensure_ascii=False) + "\n",

@@ -58,12 +58,7 @@ def train(
 ) -> None:
     """Train the learner's network in place and leave it in eval mode, or load the stored result."""
     network, name, store = learner.network, learner.name, runtime.store
-    settings = (
-        learner.recipe,
-        getattr(learner, "hardening", None),
-        getattr(learner, "eps", 0),
-        runtime.identity,
-    )
+    settings = learner.recipe, learner.settings, runtime.identity
     key = fingerprint(network, settings, data, runtime.seed, precision, runtime.processes)
     if state := from_first_process(runtime, lambda: store.get(name, key)):
         runtime.say(f"Reusing the trained {name} network.")

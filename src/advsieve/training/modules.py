@@ -1,6 +1,7 @@
 """The LightningModules that train classifiers and regressors."""
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,15 +17,20 @@ from advsieve.errors import InputError
 from advsieve.images import Pairs
 from advsieve.nets.adapter import logits_of
 from advsieve.ops.devices import eval_mode
+from advsieve.smoothing.classifier import Smoothed
 from advsieve.training.augment import augment
 from advsieve.training.recipe import Hardening, Recipe
 
 # Over this share of the steps, the rate warms up and a hardening budget grows. At once, either can stall.
 _RAMP = 0.2
+_ENTROPY = 0.05
 
 
 class Learner(LightningModule):
     """Fits a network by a recipe, and logs each epoch's means under `name/`."""
+
+    # All else that affects what it learns.
+    settings: Any = None
 
     def __init__(self, network: nn.Module, recipe: Recipe, name: str = "classifier") -> None:
         super().__init__()
@@ -103,7 +109,7 @@ class ClassifierModule(Learner):
         eps: float = 0.0,
     ) -> None:
         super().__init__(network, recipe, name)
-        self.hardening, self.eps = hardening, eps
+        self.hardening, self.eps = self.settings = hardening, eps
 
     def forward(self, images: Tensor) -> Tensor:
         return logits_of(self.network, images)
@@ -121,6 +127,28 @@ class ClassifierModule(Learner):
     def measure(self, images: Tensor, targets: Tensor) -> dict[str, Tensor]:
         loss = F.cross_entropy(logits := self(images), targets, label_smoothing=self.recipe.smoothing)
         return {"loss": loss, "accuracy": (logits.argmax(1) == targets).float().mean()}
+
+
+class SmoothingModule(Learner):
+    """Learns each label from two noisy draws, and to agree on them (Jeong and Shin 2020)."""
+
+    network: Smoothed
+
+    def __init__(self, network: Smoothed, recipe: Recipe, consistency: float) -> None:
+        super().__init__(network, recipe, "smoothing")
+        self.consistency, self.settings = consistency, (network.sigma, consistency)
+
+    def measure(self, images: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        draws = self.network.sampled(images, 2).log_softmax(2)
+        mean = draws.logsumexp(0) - math.log(2)
+        divergence = (mean.exp() * (mean - draws)).sum(2).mean()
+        # Without it, a flat answer would be the easiest way to agree.
+        entropy = -(mean.exp() * mean).sum(1).mean()
+        loss = F.cross_entropy(draws.flatten(0, 1), targets.repeat(2), label_smoothing=self.recipe.smoothing)
+        return {
+            "loss": loss + self.consistency * (divergence + _ENTROPY * entropy),
+            "accuracy": (draws.argmax(2) == targets).float().mean(),
+        }
 
 
 class RegressorModule(Learner):

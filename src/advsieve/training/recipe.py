@@ -1,8 +1,8 @@
-"""How networks are trained. These are plain data, so that settings are checked before torch is loaded."""
+"""How networks are trained and certified. Plain data, so that settings are checked before torch is loaded."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from advsieve.errors import InputError
 
@@ -80,3 +80,40 @@ class RecoveryPlan:
             raise InputError(
                 "recovery.images must be at least 1. For no recovery classifier use recovery=none."
             )
+
+
+@dataclass(frozen=True)
+class SmoothingPlan:
+    """Tune a copy of the classifier on up to this many training images, under noise of `sigma` and BM3D."""
+
+    images: int
+    training: Recipe
+    sigma: float = 0.25
+    consistency: float = 10.0
+
+    def __post_init__(self) -> None:
+        if self.images < 1 or not self.sigma > 0 or self.consistency < 0:
+            raise InputError(
+                "Smoothing needs images of at least 1, a positive sigma, and no negative consistency. "
+                "For no noise-tuned copy use smoothing=none."
+            )
+
+
+@dataclass(frozen=True)
+class Certification:
+    """Certify up to this many test images. L2 PGD then takes `steps` on the mean of `attack_draws`, and the
+    majority of fresh `votes` judges it.
+    """
+
+    images: int
+    sigma: float
+    alpha: float
+    draws: int
+    denoiser: Literal["bm3d"] | None
+    steps: int
+    attack_draws: int
+    votes: int
+
+    def __post_init__(self) -> None:
+        if min(self.images, self.steps, self.attack_draws, self.votes) < 1:
+            raise InputError("Certification needs images, steps, attack_draws and votes of at least 1.")

@@ -18,7 +18,6 @@ from advsieve.purifiers.adaptive_bm3d.purifier import USUAL_PLAN, AdaptiveBm3d, 
 from advsieve.purifiers.regressor import LambdaRegressor, chart_points, choice_row
 from advsieve.training.fit import seeded, train
 from advsieve.training.modules import ChanceModule
-from advsieve.training.recipe import Recipe, RegressorPlan
 
 _SEARCHED_PIXELS, _PHOTO_PAIRS = 2**24, 120
 _HELD_OUT_EVERY = 5

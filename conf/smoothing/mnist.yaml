@@ -1,0 +1,10 @@
+images: 20000
+sigma: 0.25
+consistency: 10  # the weight on agreement between two draws
+training:
+  epochs: 1
+  batch_size: 64
+  rate: 0.02
+  one_cycle: true
+  weight_decay: 1.0e-4
+  smoothing: 0

@@ -1,0 +1,3 @@
+# @package _global_
+# Certificates are then for the classifier as it is.
+smoothing: null
