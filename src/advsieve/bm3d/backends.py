@@ -23,6 +23,8 @@ class Backend:
     # How many pixels of images to take at once: `batch` of small ones, `tile` of a large one.
     batch: int
     tile: int
+    # Whether a gradient needs only the planes to be kept.
+    lean: bool = False
 
 
 _DEFINITION = Backend(definition.match, definition.filter_groups, definition.score_candidates, 2**16, 440**2)
@@ -34,7 +36,7 @@ def check_backend(name: str) -> None:
 
 
 def choose_backend(name: str, images: Tensor, differentiable: bool = False) -> Backend:
-    """The steps for these images. Gradients and float64 come from the definition's filter."""
+    """The steps for these images. Float64, and gradients off the CPU, come from the definition's filter."""
     on_cpu = images.device.type == "cpu"
     # The Triton kernels become CUDA's default once they have passed the tests on a GPU.
     if name == "torch" or (name == "auto" and not on_cpu):
@@ -44,12 +46,12 @@ def choose_backend(name: str, images: Tensor, differentiable: bool = False) -> B
     elif on_cpu:
         from advsieve.bm3d.cpu import steps  # Numba is slow to import
 
-        kernels = Backend(steps.match, steps.filter_groups, steps.score_candidates, 2**18, 2048**2)
+        kernels = Backend(steps.match, steps.filter_groups, steps.score_candidates, 2**18, 2048**2, True)
     else:
         raise InputError(f"The numba back end needs images on the CPU, not {images.device}. Use 'auto'.")
     return (
         replace(_DEFINITION, match=kernels.match)
-        if differentiable or images.dtype == torch.float64
+        if (differentiable and not kernels.lean) or images.dtype == torch.float64
         else kernels
     )
 

@@ -46,12 +46,13 @@ def denoise(
 
     result = torch.empty_like(images, memory_format=torch.contiguous_format)
     count, _, height, width = images.shape
-    at_once = max(1, steps.batch // (height * width))
+    # Each slice's gradient is as large as the batch, so there must be few.
+    at_once = max(1, steps.batch // (height * width), count // 4 * (differentiable and steps.lean))
     for (rows, kept_rows), (columns, kept_columns) in _tiles(height, width, steps.tile, stages):
         for start in range(0, count, at_once):
             batch = slice(start, start + at_once)
             piece = images[batch, :, rows, columns]
-            if differentiable and piece.shape != images.shape:
+            if differentiable and not steps.lean and piece.shape != images.shape:
                 # The graph holds kilobytes for each pixel, so it is kept for one piece at a time.
                 piece = checkpoint(filtered, piece, strength[batch], use_reentrant=False)
             else:

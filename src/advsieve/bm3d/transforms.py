@@ -31,6 +31,21 @@ def haar(size: int) -> np.ndarray:
     return _unit_rows(_wavelet(_HAAR_LOW_PASS, size))
 
 
+def butterflies(matrix: np.ndarray) -> list[np.ndarray]:
+    """Sparse matrices that, applied in turn, equal this one. Each but the last adds a sum or a difference
+    of two inputs that several rows share, which finds the fast forms of the DCT and the wavelet.
+    """
+    matrix = np.where(abs(matrix) < 1e-12, 0, matrix)
+    signs, inputs = np.array([1, -1]), np.eye(matrix.shape[1])
+    first, second = matrix[:, :, None, None], matrix[:, None, :, None] * signs
+    shared = np.isclose(first, second, rtol=1e-9, atol=0) & (first != 0) & (inputs == 0)[:, :, None]
+    one, other, sign = np.unravel_index(shared.sum(0).argmax(), shared.shape[1:])
+    if (rows := shared[:, one, other, sign]).sum() < 2:
+        return [matrix]
+    pair, weights = inputs[one] + signs[sign] * inputs[other], matrix[:, one] * rows
+    return [np.vstack([inputs, pair]), *butterflies(np.c_[matrix - np.outer(weights, pair), weights])]
+
+
 @cache
 def block_transform(name: str) -> tuple[np.ndarray, np.ndarray]:
     """8×8 matrices for one side of a block: the analysis, and its inverse times the Kaiser window."""

@@ -6,7 +6,8 @@ contiguous array and check no bounds.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -17,14 +18,14 @@ from numba.extending import models, overload, register_model
 
 from advsieve.ops.threads import compiled
 
-WIDTH = 16
+WIDTH, ROW = 16, 8
 
 # An intrinsic's first parameter is Numba's typing context, which callers do not pass.
 intrinsic: Any = extending.intrinsic
 
 # Fused multiply-adds are allowed; reordering is not, so results do not depend on how work is split.
 kernel = compiled(error_model="numpy", fastmath={"contract"})
-inlined = njit(forceinline=True, error_model="numpy", fastmath={"contract"})
+inlined = njit(forceinline=True, error_model="numpy", fastmath={"contract"}, _nrt=False, no_cfunc_wrapper=True, no_cpython_wrapper=True)
 
 
 class Lanes(types.Type):
@@ -81,7 +82,7 @@ def _loader(width: int) -> Any:
 
 
 load = _loader(WIDTH)
-load_block = _loader(64)
+load_row = _loader(ROW)
 
 
 @intrinsic
@@ -155,11 +156,6 @@ def _sum_lanes(builder: Any, lanes: Lanes, vector: Any) -> Any:
 
 total = _unary(lambda lanes: lanes.dtype, _sum_lanes)
 magnitude = _unary(lambda lanes: lanes, lambda b, lanes, x: _call(b, f"llvm.fabs.{lanes.suffix}", x.type, x))
-# Four copies end to end, which makes a vector as wide as a block.
-repeated = _unary(
-    lambda lanes: Lanes(lanes.dtype, 4 * lanes.width),
-    lambda b, lanes, x: _shuffle(b, x, x, list(range(lanes.width)) * 4),
-)
 to_integers = _unary(
     lambda lanes: Lanes(types.int32, lanes.width),
     lambda b, lanes, x: b.fptosi(x, Lanes(types.int32, lanes.width).llvm),
@@ -171,39 +167,96 @@ def lane(_: Any, vector: Any, index: Any) -> Any:
     return vector.dtype(vector, types.intp), lambda _, builder, __, values: builder.extract_element(*values)
 
 
+def _row_addresses(context: Any, builder: Any, array: types.Array, values: Any) -> Iterator[Any]:
+    pointer, at, stride, first = values[:4]
+    for row in range(ROW):
+        turned = builder.and_(builder.add(first, first.type(row)), first.type(ROW - 1))
+        yield _address(context, builder, array, pointer, builder.add(at, builder.mul(turned, stride)), _ROW)
+
+
 @intrinsic
-def add_products(_: Any, vector: Any, first: Any, second: Any) -> Any:
-    """The vector plus the product of two wider ones, which is folded down to the vector's width."""
+def load_rows(_: Any, array: Any, at: Any, stride: Any, first: Any) -> Any:
+    """A ring of 8 rows of 8 values, `stride` apart, from its row `first` on."""
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        result = values[0]
-        for at in range(0, first.width, vector.width):
-            parts = (_shuffle(builder, wide, wide, list(range(at, at + vector.width))) for wide in values[1:])
-            result = _call(builder, f"llvm.fmuladd.{vector.suffix}", vector.llvm, *parts, result)
-        return result
+        rows = [builder.load(each, align=4) for each in _row_addresses(context, builder, array, values)]
+        return cgutils.pack_array(builder, rows)
 
-    return vector(vector, first, second), generate
+    return _ROWS(array, types.intp, types.intp, types.intp), generate
 
 
 @intrinsic
-def append_below(_: Any, array: Any, length: Any, vector: Any, bound: Any) -> Any:
-    """Append the lanes that are below `bound` to `array[:length]`; return the new length.
+def store_rows(_: Any, array: Any, at: Any, stride: Any, first: Any, rows: Any, adding: Any) -> Any:
+    """To where `load_rows` reads: over what is there, or `adding` to it."""
 
-    It writes a whole vector, so the array needs that much room past the end.
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
+        places = _row_addresses(context, builder, array, values)
+        for place, row in zip(places, cgutils.unpack_tuple(builder, values[4]), strict=True):
+            added = builder.fadd(builder.load(place, align=4), row)
+            builder.store(builder.select(values[5], added, row), place, align=4)
+
+    return types.void(array, types.intp, types.intp, types.intp, _ROWS, types.boolean), generate
+
+
+def linear_maps(choices: Sequence[Sequence[np.ndarray]]) -> Any:
+    """`apply(choice, rows)` multiplies 8 rows by each of that choice's matrices in turn.
+
+    The entries are compiled in, so a 0 costs nothing and a ±1 no product.
+    """
+
+    def product(builder: Any, matrix: np.ndarray, rows: list[Any]) -> Iterator[Any]:
+        for weights in matrix:
+            # Units first, so that each product fuses with a sum.
+            used = sorted(np.flatnonzero(weights), key=lambda at: abs(weights[at]) != 1)
+            terms = [builder.fmul(rows[at], _ROW.llvm([float(np.float32(weights[at]))] * ROW)) for at in used]
+            yield reduce(builder.fadd, terms, _ROW.llvm([-0.0] * ROW))
+
+    @intrinsic
+    def apply(_: Any, choice: Any, rows: Any) -> Any:
+        def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+            result = cgutils.alloca_once(builder, values[1].type)
+            for index, matrices in enumerate(choices):
+                with builder.if_then(builder.icmp_signed("==", values[0], values[0].type(index))):
+                    current = cgutils.unpack_tuple(builder, values[1])
+                    for matrix in matrices:
+                        current = [*product(builder, matrix, current)]
+                    builder.store(cgutils.pack_array(builder, current), result)
+            return builder.load(result)
+
+        return _ROWS(types.intp, _ROWS), generate
+
+    return apply
+
+
+_ROW = Lanes(types.float32, ROW)
+_ROWS = types.UniTuple(_ROW, ROW)
+# For each mask of 8 lanes, the lanes that it keeps, and then the others.
+_PACKINGS = np.argsort(1 - (np.arange(256)[:, None] >> np.arange(ROW) & 1), kind="stable").astype(np.int32)
+
+
+@intrinsic
+def append_below(_: Any, array: Any, length: Any, row: Any, bound: Any) -> Any:
+    """Append those of 8 integers that are below `bound` to `array[:length]`; return the new length.
+
+    It writes all 8, so the array needs that much room past the end. LLVM's own compress is slow on AVX2.
     """
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        keep = _less(builder, vector, values[2], _spread(context, builder, values[3], bound, vector))
-        name, anything = f"llvm.experimental.vector.compress.{vector.suffix}", vector.llvm(ir.Undefined)
-        packed = _call(builder, name, vector.llvm, values[2], keep, anything)
-        builder.store(packed, _address(context, builder, array, values[0], values[1], vector), align=4)
-        bits = builder.zext(builder.bitcast(keep, ir.IntType(vector.width)), values[1].type)
+        keep = _less(builder, row, values[2], _spread(context, builder, values[3], bound, row))
+        bits = builder.zext(builder.bitcast(keep, ir.IntType(ROW)), values[1].type)
+        table = ir.ArrayType(row.llvm, 256)([row.llvm(each) for each in _PACKINGS.tolist()])
+        orders = context.insert_unique_const(builder.module, "packings", table)
+        order, packed = builder.load(builder.gep(orders, [bits.type(0), bits])), values[2]
+        for at in map(ir.IntType(32), range(ROW)):
+            chosen = builder.extract_element(values[2], builder.extract_element(order, at))
+            packed = builder.insert_element(packed, chosen, at)
+        builder.store(packed, _address(context, builder, array, values[0], values[1], row), align=4)
         return builder.add(values[1], builder.ctpop(bits))
 
-    return types.intp(array, types.intp, vector, bound), generate
+    return types.intp(array, types.intp, row, bound), generate
 
 
-@inlined
+@kernel
 def aligned(length: int, dtype: Any) -> np.ndarray:
     """Uninitialised 4-byte values that start on a cache line."""
     spare = np.empty(length + WIDTH, dtype)

@@ -4,6 +4,7 @@ import numpy as np
 from numba import prange
 
 from advsieve.bm3d.cpu.lanes import (
+    ROW,
     WIDTH,
     aligned,
     append_below,
@@ -13,6 +14,7 @@ from advsieve.bm3d.cpu.lanes import (
     kernel,
     lane,
     load,
+    load_row,
     maximum,
     minimum,
     store,
@@ -159,8 +161,8 @@ def _nearest(
         bound = min(bound, ordered[group - 1] + 1)
 
     length = 0
-    for at in range(0, count, WIDTH):
-        length = append_below(shortlist, length, load(keys, at), bound)
+    for at in range(0, count, ROW):
+        length = append_below(shortlist, length, load_row(keys, at), bound)
     _sort(shortlist, length, ranks, ordered)
     return length
 

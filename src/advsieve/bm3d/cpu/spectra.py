@@ -1,118 +1,82 @@
 """Block transforms of a whole row of positions, sharing the work between overlapping blocks.
 
-A spectrum is 64 values, or four vectors of two frequency rows each. `lines` is a ring of 8 pixel
-rows that are transformed along the row only, one vector per position.
+A spectrum is 8 rows of 8 values. `lines` is a ring of 8 pixel rows that are transformed along the row only,
+8 values for each position. A `basis` analyses with its matrix, and synthesises with the transpose.
 """
-
-from functools import cache
 
 import numpy as np
 
 from advsieve.bm3d.cpu.lanes import (
-    WIDTH,
-    add_products,
     filled,
-    inlined,
     kernel,
     lane,
+    linear_maps,
     load,
-    load_block,
-    repeated,
+    load_row,
+    load_rows,
     shift_down,
     store,
+    store_rows,
 )
 from advsieve.bm3d.profile import BLOCK
-from advsieve.bm3d.transforms import block_transform
+from advsieve.bm3d.transforms import KAISER, block_transform, butterflies
 
 AREA = BLOCK * BLOCK
-# Where each table starts in `transform_tables`.
-_ALONG, _DOWN = 0, BLOCK * WIDTH
-_UP = _DOWN + BLOCK * AREA
-_BACK = _UP + BLOCK * AREA
+# Each transform's own basis, and the dual one that undoes it under the Kaiser window.
+BASES = {"bior1.5": (0, 1), "dct": (2, 3)}
 
-
-@cache
-def transform_tables(name: str) -> np.ndarray:
-    """The block transform's matrices, laid out as the vectors that multiply each input."""
-    analysis, synthesis = block_transform(name)
-    along = np.tile(analysis.T, 2)
-    down, up = np.repeat(analysis.T, BLOCK, axis=1), np.repeat(synthesis, BLOCK, axis=1)
-    back = np.pad(synthesis.T, [(0, 0), (0, WIDTH - BLOCK)])
-    return np.concatenate([table.ravel() for table in (along, down, up, back)]).astype(np.float32)
+_MATRICES = [each for name in BASES for each in (block_transform(name)[0], block_transform(name)[1].T)]
+_FACTORS = [
+    [np.diag(window), *butterflies(matrix / window)]
+    for matrix, window in zip(_MATRICES, [np.ones(BLOCK), KAISER] * len(BASES), strict=True)
+]
+_analysed = linear_maps(_FACTORS)
+_synthesised = linear_maps([[each.T for each in reversed(factors)] for factors in _FACTORS])
+_COLUMNS, _ROWS = (np.ravel(each).astype(np.float32) for each in (np.swapaxes(_MATRICES, 1, 2), _MATRICES))
 
 
 @kernel
-def analyse_line(pixels: np.ndarray, y: int, tables: np.ndarray, lines: np.ndarray) -> None:
-    """Transform each run of 8 pixels of row y into the ring."""
+def analyse(
+    pixels: np.ndarray, y: int, basis: int, lines: np.ndarray, spectra: np.ndarray, target: int
+) -> None:
+    """Take in pixel row y, and write the spectra of any blocks that end on it."""
     across = len(pixels) - BLOCK + 1
-    target = y % BLOCK * across * WIDTH
+    columns, stride = load_rows(_COLUMNS, basis * AREA, BLOCK, 0), across * BLOCK
     for x in range(across):
-        line = load(tables, _ALONG) * pixels[x]
+        line = columns[0] * pixels[x]
         for offset in range(1, BLOCK):
-            line = line + load(tables, _ALONG + offset * WIDTH) * pixels[np.uintp(x + offset)]
-        store(lines, target + x * WIDTH, line)
-
-
-@inlined
-def _half(tables: np.ndarray, table: int, y: int, half: int, across: int) -> tuple[tuple, tuple]:
-    """Four of a block's rows: where they are in the ring, and their table entries, which fit in registers."""
-    y, at, size = y + 4 * half, table + 4 * half * AREA, across * WIDTH
-    return (
-        (y % BLOCK * size, (y + 1) % BLOCK * size, (y + 2) % BLOCK * size, (y + 3) % BLOCK * size),
-        (
-            load_block(tables, at),
-            load_block(tables, at + AREA),
-            load_block(tables, at + 2 * AREA),
-            load_block(tables, at + 3 * AREA),
-        ),
-    )
+            line = line + columns[offset] * pixels[np.uintp(x + offset)]
+        store(lines, y % BLOCK * stride + x * BLOCK, line)
+    for x in range(across if y >= BLOCK - 1 else 0):
+        spectrum = _analysed(basis, load_rows(lines, x * BLOCK, stride, y + 1))
+        store_rows(spectra, target + x * AREA, BLOCK, 0, spectrum, False)
 
 
 @kernel
-def analyse_blocks(
-    lines: np.ndarray, y: int, across: int, tables: np.ndarray, spectra: np.ndarray, target: int
+def synthesise(
+    estimates: np.ndarray, source: int, y: int, basis: int, lines: np.ndarray, pixels: np.ndarray
 ) -> None:
-    """Finish the spectra of the blocks whose top row is y."""
-    for half in range(2):
-        starts, bases = _half(tables, _DOWN, y, half, across)
-        for x in range(across):
-            spectrum = load_block(spectra, target + x * AREA) if half else filled(bases[0], 0)
-            for row in range(4):
-                spectrum = spectrum + bases[row] * repeated(load(lines, starts[row] + x * WIDTH))
-            store(spectra, target + x * AREA, spectrum)
+    """Take in the blocks that start on row y, unless `source` is negative, and write that row's pixels.
 
-
-@kernel
-def synthesise_blocks(
-    estimates: np.ndarray, source: int, y: int, across: int, tables: np.ndarray, lines: np.ndarray
-) -> None:
-    """Add the blocks whose top row is y to the ring, and clear their estimates."""
-    for half in range(2):
-        starts, bases = _half(tables, _UP, y, half, across)
-        for x in range(across):
-            estimate = load_block(estimates, source + x * AREA)
-            for row in range(4):
-                at = starts[row] + x * WIDTH
-                store(lines, at, add_products(load(lines, at), bases[row], estimate))
-            if half:
-                store(estimates, source + x * AREA, filled(estimate, 0))
-
-
-@kernel
-def synthesise_line(lines: np.ndarray, y: int, across: int, tables: np.ndarray, pixels: np.ndarray) -> None:
-    """Turn the ring's finished row y into pixels, and clear it."""
-    source = y % BLOCK * across * WIDTH
+    What is read is cleared.
+    """
+    across = len(pixels) - BLOCK + 1
+    rows, stride = load_rows(_ROWS, basis * AREA, BLOCK, 0), across * BLOCK
+    for x in range(across if source >= 0 else 0):
+        at = source + x * AREA
+        block = _synthesised(basis, load_rows(estimates, at, BLOCK, 0))
+        store_rows(lines, x * BLOCK, stride, y, block, True)
+        for part in range(4):
+            store(estimates, at + part * 2 * BLOCK, filled(load(estimates, at), 0))
     # The overlapping runs are summed in a register: through memory each would wait for the last.
-    pending = zero = filled(load(tables, 0), 0)
+    pending = zero = filled(load_row(lines, 0), 0)
     for x in range(across):
-        at = source + x * WIDTH
-        upper = lower = zero
-        for index in range(BLOCK):
-            basis = load(tables, _BACK + index * WIDTH)
-            upper = upper + basis * lines[np.uintp(at + index)]
-            lower = lower + basis * lines[np.uintp(at + BLOCK + index)]
+        at = y % BLOCK * stride + x * BLOCK
+        run = rows[0] * lines[np.uintp(at)]
+        for index in range(1, BLOCK):
+            run = run + rows[index] * lines[np.uintp(at + index)]
         store(lines, at, zero)
-        pending = shift_down(pending, zero) + (upper + lower)
+        pending = shift_down(pending, zero) + run
         pixels[x] = lane(pending, 0)
     for offset in range(1, BLOCK):
         pixels[across - 1 + offset] = lane(pending, offset)

@@ -1,18 +1,22 @@
 """The Numba kernels behind the definition's signatures, spread over torch's number of threads."""
 
 from functools import lru_cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from advsieve.bm3d.cpu.filtering import filter_tiles, filter_tiles_threaded
 from advsieve.bm3d.cpu.lanes import WIDTH
 from advsieve.bm3d.cpu.matching import match_columns, match_columns_threaded
 from advsieve.bm3d.cpu.similarity import candidate_ssim, candidate_ssim_threaded
-from advsieve.bm3d.cpu.spectra import transform_tables
+from advsieve.bm3d.cpu.spectra import BASES
 from advsieve.bm3d.profile import BLOCK, Jobs, Matches, Stage
+from advsieve.bm3d.transforms import KAISER
+from advsieve.images import Pairs
 from advsieve.ops.colour import opponent_matrix
 from advsieve.ops.ssim import ssim_window
 from advsieve.ops.threads import run_tasks
@@ -32,32 +36,85 @@ def match(guides: Tensor, stage: Stage) -> Matches:
 
 
 def filter_groups(noisy: Tensor, pilot: Tensor | None, matches: Matches, jobs: Jobs, stage: Stage) -> Tensor:
-    count, (height, width) = len(jobs.lam), noisy.shape[1:]
+    return _Filter.apply(noisy, pilot, jobs.lam, matches, jobs, stage)
+
+
+class _Filter(torch.autograd.Function):
+    """Its gradient takes one more sweep, so it keeps only planes and matches."""
+
+    @staticmethod
+    def forward(
+        saved: Any, noisy: Tensor, pilot: Tensor | None, lam: Tensor, matches: Matches, jobs: Jobs, stage: Stage
+    ) -> Tensor:
+        inputs, (own, dual) = _inputs(noisy, pilot, jobs), BASES[stage.transform]
+        estimates, weights = _sweep(inputs, [*[own] * len(inputs), dual], matches, jobs, stage).unbind(1)
+        saved.save_for_backward(noisy, pilot, estimates, weights)
+        saved.plan = matches, jobs._replace(lam=lam.detach()), stage
+        return (estimates / weights).to(noisy.dtype)
+
+    @staticmethod
+    @once_differentiable
+    def backward(saved: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        from scipy.ndimage import correlate1d  # slow to import
+
+        (noisy, pilot, estimates, weights), (matches, jobs, stage) = saved.saved_tensors, saved.plan
+        inputs, (own, dual) = _inputs(noisy, pilot, jobs), BASES[stage.transform]
+        by_estimate = gradient / weights
+        by_weight = _array(-by_estimate * estimates / weights)
+        for axis in (1, 2):
+            by_weight = correlate1d(by_weight, KAISER, axis, origin=-BLOCK // 2)
+        bases = [*[own] * len(inputs), dual, *[own] * len(inputs)]
+        found = _sweep([*inputs, (by_estimate, torch.arange(len(gradient)))], bases, matches, jobs, stage, by_weight)
+        by_plane = [
+            torch.zeros_like(planes).index_add_(0, rows, found[:, at]) for at, (planes, rows) in enumerate(inputs)
+        ]
+        by_lam = torch.where(jobs.lam > 0, found[:, -1].sum((1, 2)) / jobs.lam, 0)
+        return by_plane[0], None if pilot is None else by_plane[1], by_lam, None, None, None
+
+
+def _inputs(noisy: Tensor, pilot: Tensor | None, jobs: Jobs) -> list[Pairs]:
+    """Stacks of planes, each with every job's row of it."""
+    return [(noisy, jobs.noisy)] + ([] if pilot is None else [(pilot, jobs.pilot)])
+
+
+def _sweep(
+    inputs: list[Pairs],
+    bases: list[int],
+    matches: Matches,
+    jobs: Jobs,
+    stage: Stage,
+    by_weight: np.ndarray | None = None,
+) -> Tensor:
+    """J×(outputs + 1)×H×W: what `filter_tiles` writes, with the tiles added up."""
+    count, (height, width), outputs = len(jobs.lam), inputs[0][0].shape[1:], len(bases) - len(inputs)
     tiles = _tiles(height, width, stage)
     tile_shape = ((tiles[:, 5] - tiles[:, 4]).max(), (tiles[:, 7] - tiles[:, 6]).max())
-    sums = np.empty((count, len(tiles), 2, *tile_shape), np.float32)
+    sums = np.empty((count, len(tiles), outputs + 1, *tile_shape), np.float32)
+    starts = accumulate((len(planes) for planes, _ in inputs), initial=0)
+    rows = (own + start for (_, own), start in zip(inputs, starts, strict=False))
     run_tasks(
         filter_tiles,
         filter_tiles_threaded,
         count * len(tiles),
-        _array(noisy),
-        _array(noisy[:0] if pilot is None else pilot),
-        np.stack([jobs.noisy, jobs.pilot, jobs.matches, jobs.limit], axis=1),
+        _array(torch.cat([planes for planes, _ in inputs])),
+        np.array(bases),
+        len(inputs) - (by_weight is not None) == 2,
+        np.stack([jobs.matches, jobs.limit, *rows], axis=1),
         _array(jobs.lam),
         matches.members.numpy(),
         matches.sizes.numpy(),
         stage.references(height),
         tiles,
         stage.radius,
-        transform_tables(stage.transform),
+        by_weight,
         sums,
     )
     whole = sums[:, 0]
     if len(tiles) > 1:
-        whole = np.zeros((count, 2, height, width), np.float32)
+        whole = np.zeros((count, outputs + 1, height, width), np.float32)
         for tile, (top, bottom, left, right) in enumerate(tiles[:, 4:]):
             whole[..., top:bottom, left:right] += sums[:, tile, :, : bottom - top, : right - left]
-    return torch.from_numpy(whole[:, 0] / whole[:, 1]).to(noisy.dtype)
+    return torch.from_numpy(whole)
 
 
 def score_candidates(clean: Tensor, attacked: Tensor, changes: Tensor, recipes: Tensor) -> Tensor:
