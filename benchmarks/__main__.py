@@ -44,6 +44,7 @@ def main() -> None:
             searching.searching, options.guard, options.data_dir, options.images, options.device
         ),
         "floor": denoising.floor,
+        "gradient": denoising.gradient,
         "largest": denoising.largest,
         "nss": features.features,
         "art": attacking.against_art,

@@ -163,6 +163,20 @@ def floor() -> Iterator[Row]:
     }
 
 
+def gradient() -> Iterator[Row]:
+    def both_ways(noisy: Tensor, profile: str) -> None:
+        leaf = noisy.clone().requires_grad_()
+        denoise(leaf, sigma=SIGMA, profile=profile).square().sum().backward()
+
+    for name, clean in picture_sets().items():
+        noisy, row = with_noise(clean, SIGMA), {"images": name}
+        for profile in PROFILES:
+            both = partial(timed, partial(both_ways, noisy, profile))
+            times = race({"alone": partial(ours, noisy, profile), "both": both}, 3)
+            row[profile] = times["both"][0] / times["alone"][0]
+        yield row
+
+
 def largest() -> Iterator[Row]:
     """Time and memory for 50 megapixels of colour, in a process of its own."""
     done = subprocess.run([sys.executable, "-m", "benchmarks.largest"], capture_output=True, check=True)

@@ -1,4 +1,4 @@
-"""How the fused guard generalises and repairs, how it meets other photos, and ShuffleDetect's grids.
+"""How a guard generalises, repairs and certifies, how it meets other photos, and ShuffleDetect's grids.
 
     python -m benchmarks.detection MEASURE --guard DIR --data-dir DIR [SETTING ...]
 
@@ -15,9 +15,9 @@ from statistics import mean
 import hydra
 import torch
 from omegaconf import OmegaConf
-from torch import Tensor
+from torch import Tensor, nn
 
-from advsieve import Guard, denoise
+from advsieve import Guard, certify, denoise
 from advsieve.attacks.base import sent_through
 from advsieve.attacks.budget import Budget
 from advsieve.attacks.pgd import Pgd
@@ -39,7 +39,7 @@ from advsieve.loops.sets import FitData, attack_set
 from advsieve.loops.store import Store
 from advsieve.metrics import auroc, rate
 from advsieve.nets.adapter import predict
-from advsieve.nets.behaviour import signature_of
+from advsieve.nets.behaviour import class_count, signature_of
 from advsieve.ops.colour import to_grey
 from advsieve.ops.devices import batch_size_for
 from advsieve.pictures.decode import read_image
@@ -248,6 +248,40 @@ class Bench:
         ]
         yield Table("repair", f"Accuracy under 10-step PGD, n={len(labels)}", ["way", *sets, "mean"], rows)
 
+    def certified(self) -> Iterator[Table]:
+        """ART has no denoiser and no early stop. It gets the same network and budget, on `--count` images."""
+        from art.estimators.certification.randomized_smoothing import PyTorchRandomizedSmoothing
+
+        _, images, labels = self.splits.test.load(self.settings.limit)
+        network, few = self.guard.for_smoothing, images[: self.options.count] / 255
+        seconds, found = timed(partial(certify, self.guard, images, radius=0.25, seed=0))
+        clean = rate(predict(self.guard.classifier, images / 255) == labels)
+        shares = [
+            cell(clean),
+            cell(rate(found.label == labels)),
+            Value(float(found.draws.float().mean()), ".0f"),
+        ]
+        columns = ["bare accuracy", "certified", "draws an image"]
+        yield Table("settled", "The radius 0.25 at σ = 0.25 and α = 0.001", columns, [shares])
+
+        classes = class_count(network, images.shape[1:])
+        peer = PyTorchRandomizedSmoothing(
+            network, nn.CrossEntropyLoss(), images.shape[1:], classes, scale=0.25
+        )
+        times = {
+            "`radius=0.25`, with BM3D": seconds / len(images),
+            "`radius=0.25`, no denoiser": timed(partial(certify, network, few, radius=0.25, denoiser=None))[0]
+            / len(few),
+            "1,000 draws, no denoiser": timed(partial(certify, network, few, denoiser=None))[0] / len(few),
+            "ART, 1,000 draws": timed(partial(peer.certify, few.numpy(), 968, batch_size_for(few)))[0]
+            / len(few),
+        }
+        rows = [
+            [name, Value(1e3 * each, ",.0f"), Value(times["ART, 1,000 draws"] / each, ".1f")]
+            for name, each in times.items()
+        ]
+        yield Table("timing", "Beside ART's smoothing", ["way", "ms an image", "times faster"], rows)
+
     def grids(self) -> Iterator[Table]:
         """On the defence split, since a default is chosen from it."""
         clean, _, attacked = self.attacks("defence")
@@ -298,7 +332,8 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument(
-        "measure", choices=["parts", "sources", "unlisted", "repair", "grids", "sequential", "screening"]
+        "measure",
+        choices=["parts", "sources", "unlisted", "repair", "certified", "grids", "sequential", "screening"],
     )
     parser.add_argument("settings", nargs="*")
     parser.add_argument("--guard", type=Path, required=True)

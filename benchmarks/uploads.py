@@ -2,7 +2,7 @@
 
     python -m benchmarks.uploads labels PHOTOS --models NAME ...
     python -m benchmarks.uploads cost PHOTOS --models NAME --guard DIR --others PHOTOS
-    python -m benchmarks.uploads attacked PHOTOS --guard DIR
+    python -m benchmarks.uploads attacked|repaired|certified PHOTOS --guard DIR
 
 PHOTOS holds a folder for each ImageNet wnid, or such folders for each of several sources.
 """
@@ -23,7 +23,8 @@ from PIL import Image
 from torch import Tensor, nn
 from torchvision import models
 
-from advsieve import Guard, load_classifier, read_image
+from advsieve import Guard, certify, load_classifier, read_image
+from advsieve.attacks.base import run_attack
 from advsieve.attacks.budget import Budget
 from advsieve.attacks.pgd import Pgd
 from advsieve.attacks.upload import Behind, Upload
@@ -97,11 +98,50 @@ def labels(options: argparse.Namespace, scratch: Path) -> Iterator[Table]:
     yield Table("labels", "`scan` beside the library's own pipeline", columns, rows)
 
 
-def attacked(options: argparse.Namespace, scratch: Path) -> Iterator[Table]:
+def opened(options: argparse.Namespace) -> tuple[Guard, list[Path], Tensor, Tensor]:
+    """The guard, `--count` photos, their labels, and which the bare classifier gets right."""
     guard, paths = Guard.load(options.guard), sorted(options.photos.rglob("n*/*.*"))
     paths = [paths[at] for at in torch.linspace(0, len(paths) - 1, min(options.count, len(paths))).long()]
     truth = torch.tensor([imagenet_classes()[path.parent.name] for path in paths])
-    right = predict(guard.classifier, guard.preprocess(paths)) == truth
+    return guard, paths, truth, predict(guard.classifier, guard.preprocess(paths)) == truth
+
+
+def repaired(options: argparse.Namespace, scratch: Path) -> Iterator[Table]:
+    guard, paths, truth, right = opened(options)
+    images, rows = guard.preprocess(paths), []
+    for levels in options.levels:
+        attack = Pgd(Budget("linf", levels / 255), options.steps, half=has_bfloat16("cpu"))
+        made = run_attack(attack, guard.classifier, images, truth, 0)
+        verdict = guard(made.images)
+        kept = verdict.label == truth
+        rates = ~made.succeeded[right], verdict.flagged[made.succeeded], kept
+        rows.append(
+            [f"PGD {levels}/255", *map(cell, map(rate, rates)), Value(float(kept.sum() / right.sum()), ".2f")]
+        )
+    columns = [
+        "attack",
+        "withstood by the bare model",
+        "flagged",
+        "the guard's accuracy",
+        "share of clean accuracy",
+    ]
+    yield Table(
+        "repaired", f"Lossless attacks; the clean accuracy is {right.float().mean():.1%}", columns, rows
+    )
+
+
+def certified(options: argparse.Namespace, scratch: Path) -> Iterator[Table]:
+    guard, paths, truth, right = opened(options)
+    seconds, found = timed(partial(certify, guard, paths, radius=0.25, draws=options.draws, seed=0))
+    proved = found.label == truth
+    row = [cell(rate(right)), cell(rate(proved)), Value(float(proved.sum() / right.sum()), ".2f")]
+    row += [Value(float(found.draws.float().mean()), ".0f"), Value(seconds / len(paths), ".0f")]
+    columns = ["bare accuracy", "certified", "share of clean accuracy", "draws a photo", "seconds a photo"]
+    yield Table("certified", "The radius 0.25 at σ = 0.25 and α = 0.001", columns, [row])
+
+
+def attacked(options: argparse.Namespace, scratch: Path) -> Iterator[Table]:
+    guard, paths, truth, right = opened(options)
     target, half = Behind(Upload().through(guard.preprocessing), guard.classifier), has_bfloat16("cpu")
     for at in torch.nonzero(right)[:, 0].tolist():
         photo = read_image(paths[at]).expand(3, -1, -1)[None]
@@ -172,7 +212,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("measure", choices=["labels", "cost", "attacked"])
+    parser.add_argument("measure", choices=["labels", "cost", "attacked", "repaired", "certified"])
     parser.add_argument("photos", type=Path)
     parser.add_argument("--models", nargs="*", default=[])
     parser.add_argument("--guard", type=Path)
@@ -180,6 +220,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=140, help="photos to attack or to time")
     parser.add_argument("--levels", type=int, nargs="*", default=[3, 8], help="budgets, in grey levels")
     parser.add_argument("--steps", type=int, default=10, help="of PGD")
+    parser.add_argument("--draws", type=int, help="the most for a certificate")
     parser.add_argument("--output", type=Path, default=Path("outputs/bench/tables.json"))
     options = parser.parse_args()
     keep_freed_memory()

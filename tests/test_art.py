@@ -49,7 +49,7 @@ def test_the_detector_and_the_preprocessor(art, digit_guard, digits):
     from art.estimators.classification import PyTorchClassifier
 
     images, labels = (column[:16] for column in digits)
-    network = nn.Sequential(digit_guard.recovery)
+    network = nn.Sequential(digit_guard.classifier)
     purifying = PyTorchClassifier(
         network,
         nn.CrossEntropyLoss(),
@@ -67,7 +67,8 @@ def test_the_detector_and_the_preprocessor(art, digit_guard, digits):
         and np.array_equal(flagged, report["scores"] > report["threshold"])
     )
     given = purifying.predict(attacked.numpy()).argmax(1)
-    assert given.tolist() == digit_guard.recover(attacked).tolist() and (given == labels.numpy()).mean() < 0.3
+    wanted = network(digit_guard.purify(attacked)).argmax(1)
+    assert given.tolist() == wanted.tolist() and (given == labels.numpy()).mean() < 0.3
 
 
 def test_any_art_attack_by_name_repeats_and_ignores_the_batch(art, digit_net, digits):

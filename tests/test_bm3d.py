@@ -206,11 +206,25 @@ def test_gradients_match_finite_differences(crops, backend):
     )
 
 
+@pytest.mark.parametrize("profile", PROFILES)
+@pytest.mark.parametrize("size", [(5, 9), (32, 32), (20, 170)])
+def test_the_kernels_gradient_is_the_definitions(photo, profile, size):
+    images = noisy(photo[..., 200 : 200 + size[0], : size[1]].repeat(2, 1, 1, 1), 0.1).requires_grad_()
+    lam = torch.tensor([[0.27, 0.6, 0.0], [0.05, 0.3, 3.0]], requires_grad=True)
+    weights = torch.randn(images.shape)
+    ours, wanted = (
+        torch.autograd.grad(denoise(images, lam, profile=profile, backend=name), (images, lam), weights)
+        for name in ("numba", "torch")
+    )
+    for own, theirs in zip(ours, wanted, strict=True):
+        assert (own - theirs).abs().mean() < 2e-3 * theirs.abs().mean()
+
+
 def test_gradients_are_the_same_when_the_batch_is_cut_up(crops, monkeypatch):
     images = noisy(crops[:3], 0.1).requires_grad_()
 
     def gradient():
-        return torch.autograd.grad(denoise(images, 0.27).square().sum(), images)[0]
+        return torch.autograd.grad(denoise(images, 0.27, backend="torch").square().sum(), images)[0]
 
     whole = gradient()
     monkeypatch.setattr(backends, "_DEFINITION", replace(backends._DEFINITION, batch=1))

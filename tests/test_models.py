@@ -156,7 +156,7 @@ def test_such_models_can_be_guarded_saved_and_audited(wrapper, digits, tmp_path)
     wrapped = WRAPPERS[wrapper](network, images[:2])
     guard = Guard.fit(wrapped, images[:80], labels[:80], 0.2, 0.1, progress=False)
     guard.save(tmp_path)
-    made = run_attack(Pgd(Budget("linf", 0.2), 5), wrapped, images[100:140], labels[100:140], 0)
+    made = run_attack(Pgd(Budget("linf", 0.2), 5), wrapped, images[100:250], labels[100:250], 0)
     verdict, again = guard(made.images), Guard.load(tmp_path, wrapped)(made.images)
     assert verdict.flagged[made.succeeded].float().mean() > 0.8 and guard(images[100:140]).flagged.sum() < 9
     assert all(torch.equal(*each) for each in zip(verdict, again, strict=True))

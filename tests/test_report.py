@@ -46,10 +46,8 @@ def test_logged_pictures_are_not_black_and_every_image_has_a_row(trained, judged
         assert len(json.loads(table.read_text())["data"]) == 56
     (table,) = judged.glob("wandb/offline-run-*/files/media/table/tables/detection_*.json")
     logged, measured = json.loads(table.read_text()), read(judged)[0]["attacks"]["fgsm"]
-    assert (
-        dict(zip(logged["columns"], logged["data"][1], strict=True))["attack success"]
-        == measured["success_rate"]
-    )
+    (row,) = (each for each in logged["data"] if each[0].startswith("fgsm"))
+    assert row[logged["columns"].index("attack success")] == measured["success_rate"]
     assert "pgd/detection_rate" in (judged / "history.csv").read_text()
 
 

@@ -21,8 +21,8 @@ MAX_PIXELS, MAX_FRAMES, MAX_PIXELS_IN_ALL = 100_000_000, 1000, 500_000_000
 MAX_BYTES = 2**29
 # Pillow knows more, but reads only part of an icon or a layered file, and hands PostScript to an interpreter.
 FORMATS = ("PNG", "JPEG", "MPO", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "HEIF", "PPM", "JPEG2000")
-# Pillow brings these PNGs' pixels to 8 bits, but not the value that stands for transparent.
-_KEY_SCALES = {"L;2": 85, "L;4": 17, "RGB;16B": 1 / 256}
+# Pillow brings these PNGs' pixels to 8 bits, but not always the value that stands for transparent.
+_KEY_DEPTHS = {"L;2": 2, "L;4": 4, "RGB;16B": 16}
 
 Picture = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | Tensor
 
@@ -171,9 +171,12 @@ def _open(picture: Picture, stack: ExitStack) -> Image.Image:
         # Decoding alone does not look at the checksums of the pixels.
         opened.verify()
         opened = Image.open(file)
-        if (scale := _KEY_SCALES.get(str(opened.tile[0].args))) and "transparency" in opened.info:
-            key = (np.array(opened.info["transparency"]) * scale).astype(int)
-            opened.info["transparency"] = tuple(key.tolist()) if key.ndim else int(key)
+        depth, key = _KEY_DEPTHS.get(str(opened.tile[0].args)), opened.info.get("transparency")
+        if depth == 16 and key:
+            opened.info["transparency"] = tuple(each >> 8 for each in key)
+        # A shallow key that Pillow has scaled already is 0, or too large for its depth.
+        elif depth and key and key < 2**depth:
+            opened.info["transparency"] = key * 255 // (2**depth - 1)
     return opened
 
 

@@ -68,7 +68,10 @@ def filter_tiles(
         for row in range(first_row, end_row):
             while read < min(rows[row] + radius + BLOCK, bottom) - top:
                 for at in range(inputs):
-                    pixels, start = planes[jobs[job, 2 + at], top + read], ring_start[max(0, read - BLOCK + 1)]
+                    pixels, start = (
+                        planes[jobs[job, 2 + at], top + read],
+                        ring_start[max(0, read - BLOCK + 1)],
+                    )
                     analyse(pixels[left:right], read, bases[at], lines[at], work, at * ring + start)
                 read += 1
 

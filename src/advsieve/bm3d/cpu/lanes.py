@@ -25,7 +25,14 @@ intrinsic: Any = extending.intrinsic
 
 # Fused multiply-adds are allowed; reordering is not, so results do not depend on how work is split.
 kernel = compiled(error_model="numpy", fastmath={"contract"})
-inlined = njit(forceinline=True, error_model="numpy", fastmath={"contract"}, _nrt=False, no_cfunc_wrapper=True, no_cpython_wrapper=True)
+inlined = njit(
+    forceinline=True,
+    error_model="numpy",
+    fastmath={"contract"},
+    _nrt=False,
+    no_cfunc_wrapper=True,
+    no_cpython_wrapper=True,
+)
 
 
 class Lanes(types.Type):

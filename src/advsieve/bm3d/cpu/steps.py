@@ -44,7 +44,13 @@ class _Filter(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        saved: Any, noisy: Tensor, pilot: Tensor | None, lam: Tensor, matches: Matches, jobs: Jobs, stage: Stage
+        saved: Any,
+        noisy: Tensor,
+        pilot: Tensor | None,
+        lam: Tensor,
+        matches: Matches,
+        jobs: Jobs,
+        stage: Stage,
     ) -> Tensor:
         inputs, (own, dual) = _inputs(noisy, pilot, jobs), BASES[stage.transform]
         estimates, weights = _sweep(inputs, [*[own] * len(inputs), dual], matches, jobs, stage).unbind(1)
@@ -64,9 +70,12 @@ class _Filter(torch.autograd.Function):
         for axis in (1, 2):
             by_weight = correlate1d(by_weight, KAISER, axis, origin=-BLOCK // 2)
         bases = [*[own] * len(inputs), dual, *[own] * len(inputs)]
-        found = _sweep([*inputs, (by_estimate, torch.arange(len(gradient)))], bases, matches, jobs, stage, by_weight)
+        found = _sweep(
+            [*inputs, (by_estimate, torch.arange(len(gradient)))], bases, matches, jobs, stage, by_weight
+        )
         by_plane = [
-            torch.zeros_like(planes).index_add_(0, rows, found[:, at]) for at, (planes, rows) in enumerate(inputs)
+            torch.zeros_like(planes).index_add_(0, rows, found[:, at])
+            for at, (planes, rows) in enumerate(inputs)
         ]
         by_lam = torch.where(jobs.lam > 0, found[:, -1].sum((1, 2)) / jobs.lam, 0)
         return by_plane[0], None if pilot is None else by_plane[1], by_lam, None, None, None
