@@ -44,6 +44,7 @@ gpu: install
 # The full-size runs. DATA is a folder with MNIST, CIFAR-10, Tiny-ImageNet and ImageNet photos. A second call goes on where one stopped.
 gpu-experiments: install
 	bash -c 'time $(BIN)/python train.py dataset=cifar10 data_dir=$(DATA) output_dir=outputs/gpu/cifar10'
+	$(BIN)/python evaluate.py guard=outputs/gpu/cifar10/guard data_dir=$(DATA) suite=certified suite.certification.draws=10000
 	$(BIN)/python -m benchmarks loop --guard outputs/gpu/cifar10/guard --device cuda
 	$(BIN)/python -m benchmarks.detection screening --guard outputs/gpu/cifar10/guard --data-dir $(DATA) suite=repair limit=1000
 	$(BIN)/python train.py dataset=cifar10 data_dir=$(DATA) experiment=hardened classifier=cifar10_hardened_large output_dir=outputs/gpu/hardened
