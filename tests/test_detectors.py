@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import cv2
 import numpy as np
@@ -12,6 +13,7 @@ from advsieve.attacks.base import run_attack
 from advsieve.attacks.budget import Budget
 from advsieve.attacks.carlini import CarliniWagner
 from advsieve.attacks.pgd import Pgd
+from advsieve.cli.suites import suite_named
 from advsieve.data.harmless import HARMLESS, changed
 from advsieve.detectors import DETECTORS, FusedDetector
 from advsieve.detectors.fused.evidence import PARTS, spans_of
@@ -86,16 +88,16 @@ def test_the_cascade_gives_the_scores_of_measuring_everything(fused_guard, pairs
 
 
 def test_an_evaluation_reports_harmless_changes_that_the_guard_spares(fused_guard, digits):
-    found = evaluate(fused_guard, digits[0][:300], digits[1][:300], "field", progress=False).metrics
+    field = suite_named("field", None, 76 / 255)[0]
+    attacks = {name: replace(field[name], steps=10) for name in ("upload", "jpeg", "smooth", "transfer")}
+    found = evaluate(fused_guard, digits[0][:300], digits[1][:300], attacks, progress=False).metrics
     change, strength = HARMLESS["noise_8"]
     flagged = fused_guard(changed(to_uint8(digits[0][:300]), [change], 0, "noise_8", strength)).flagged
     assert found["harmless"]["noise_8"]["false_alarm_rate"] == pytest.approx(float(flagged.float().mean()))
     assert all(
         found["harmless"][name]["false_alarm_rate"] < 0.06 for name in ("noise_2", "noise_8", "jpeg_75")
     )
-    assert all(
-        found["attacks"][name]["detection_rate"] > 0.9 for name in ("upload", "jpeg", "smooth", "transfer")
-    )
+    assert all(found["attacks"][name]["detection_rate"] > 0.9 for name in attacks)
 
 
 def test_grey_stored_as_colour_is_not_flagged_for_that(photo):

@@ -180,6 +180,8 @@ def unused_settings(settings: EvaluateSettings, learning: bool) -> dict[str, str
     unused, attacks = {}, [*settings.suite.attacks.values(), *[settings.attack] * learning]
     if not learning:
         unused["attack"] = "it is what a part learns from, and none does here; suite= chooses what to test"
+    if not attacks and settings.suite.certification:
+        unused["eps"] = "the radii of this suite follow suite.certification.sigma"
     if not any(each.norm == "l2" and each.eps is None for each in attacks):
         unused["eps_l2"] = "no attack of this suite takes its L2 budget from there"
     return unused

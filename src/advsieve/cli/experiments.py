@@ -52,6 +52,7 @@ def shuffle_paper(settings: EvaluateSettings, folder: Path) -> None:
 
 def leaderboard(settings: EvaluateSettings, folder: Path) -> None:
     plan = converted(LeaderboardPlan, settings.leaderboard, "leaderboard")
+    _refuse_certification(settings)
     settings, guard, wanted = open_guard(settings)
     own = {key: f"the leaderboard has its own, under leaderboard.{key}s" for key in wanted}
     refuse_unused(own | unused_settings(settings, learning=True))
@@ -105,7 +106,13 @@ def nss_paper(settings: TrainSettings, folder: Path) -> None:
     train.run(settings, folder, sequel)
 
 
+def _refuse_certification(settings: Settings) -> None:
+    if settings.suite.certification:
+        raise InputError("An experiment certifies nothing. Leave it out, or choose another suite.")
+
+
 def _unaware(settings: Settings) -> Mapping[str, Attack]:
+    _refuse_certification(settings)
     attacks = build.attacks(settings)
     if adaptive := [name for name, each in attacks.items() if isinstance(each, Adaptive)]:
         raise InputError(

@@ -35,6 +35,11 @@ def copy_of(network: nn.Module) -> nn.Module:
     return copy.deepcopy(network)
 
 
+def is_tunable(network: nn.Module) -> bool:
+    """A frozen TorchScript network has no weights to tune."""
+    return any(each.is_floating_point() for each in network.parameters())
+
+
 def trainable_copy(network: nn.Module) -> nn.Module:
     for weights in (twin := copy_of(network)).parameters():
         weights.requires_grad_(weights.is_floating_point())

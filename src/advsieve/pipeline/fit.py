@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from advsieve.attacks.base import Attack, check_labels
 from advsieve.attacks.budget import Budget
+from advsieve.data.harmless import HARMLESS, changed
 from advsieve.data.source import UNLABELLED, ImageSet
-from advsieve.detectors import Detector
+from advsieve.detectors import Detector, FusedDetector
 from advsieve.detectors.base import above
 from advsieve.errors import InputError
 from advsieve.guard.calibration import (
@@ -21,13 +22,13 @@ from advsieve.guard.calibration import (
 )
 from advsieve.guard.core import Guard, reseeded
 from advsieve.guard.provenance import Provenance
-from advsieve.images import Pairs, mark_of
+from advsieve.images import Pairs, is_small, mark_of
 from advsieve.loops.runtime import Runtime
 from advsieve.loops.sets import FitData
 from advsieve.loops.shards import map_images
 from advsieve.metrics import rate
 from advsieve.nets.behaviour import class_count, probe_images
-from advsieve.ops.devices import device_of, evaluating, placed
+from advsieve.ops.devices import device_of, evaluating, is_tunable, placed
 from advsieve.part import Part
 from advsieve.pictures.preprocessing import Preprocessing
 from advsieve.pipeline.certification import fit_noise_tuned
@@ -35,6 +36,9 @@ from advsieve.pipeline.recovery import fit_recovery, recovery_plan
 from advsieve.pipeline.vetting import check_agreement, check_judged, predictions
 from advsieve.purifiers import Purifier
 from advsieve.training.recipe import RecoveryPlan, SmoothingPlan
+
+# After a harmless change, false alarms may rise to this many times the rate.
+_CHANGED_RATE = 2.5
 
 
 @dataclass(frozen=True)
@@ -107,7 +111,8 @@ def fit(
         if purifier and recovering:
             recovery = fit_recovery(data, purifier, recovering, train or pairs)
         threshold = calibrate(runtime, detector, calibration, plan.rate, plan.may_flag_nothing)
-        noise_tuned = fit_noise_tuned(data, plan.smoothing, train or pairs) if plan.smoothing else None
+        smoothing = plan.smoothing if is_tunable(classifier) else None
+        noise_tuned = fit_noise_tuned(data, smoothing, train or pairs) if smoothing else None
     guard = Guard(
         classifier,
         detector,
@@ -164,7 +169,16 @@ def calibrate(
     check_judged(scores.isfinite(), clean.names, "detector's score is")
     if not may_flag_nothing and (highest := _highest_score(detector, clean.images, scores)) is not None:
         check_can_flag(scores, wanted, highest)
-    return conformal_threshold(scores, wanted)
+    threshold, allowed = conformal_threshold(scores, wanted), _CHANGED_RATE * wanted
+    # On photos this would add half to the cost of a fit, and their few scores would decide it by chance.
+    if isinstance(detector, FusedDetector) and is_small(clean.images.shape[1:]) and allowed < 1:
+        for name, (change, strength) in HARMLESS.items():
+            images = changed(clean.images, [change], runtime.seed, name, strength)
+            scores = map_images(
+                runtime, f"Calibrating: {name}", score, detector, images, ("scores", runtime.seed)
+            )
+            threshold = max(threshold, conformal_threshold(scores.nan_to_num(threshold), allowed))
+    return threshold
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from advsieve.images import Pairs, is_small, to_uint8
 from advsieve.loops.sets import FitData
 from advsieve.loops.shards import map_images
 from advsieve.nets.behaviour import class_count
-from advsieve.ops.devices import trainable_copy
+from advsieve.ops.devices import is_tunable, trainable_copy
 from advsieve.purifiers import Purifier
 from advsieve.training.fit import train
 from advsieve.training.modules import ClassifierModule
@@ -27,9 +27,7 @@ _IMAGES_PER_CLASS = 3
 def recovery_plan(classifier: nn.Module, images: Tensor) -> RecoveryPlan | None:
     """For these few images. With very few of each class, fine-tuning would forget more than it learns."""
     count = len(images)
-    # A frozen TorchScript network has no weights to tune.
-    tunable = any(each.is_floating_point() for each in classifier.parameters())
-    if not tunable or count < _IMAGES_PER_CLASS * class_count(classifier, images.shape[1:]):
+    if not is_tunable(classifier) or count < _IMAGES_PER_CLASS * class_count(classifier, images.shape[1:]):
         return None
     return RecoveryPlan(count, Recipe(10, 32 if is_small(images.shape[1:]) else 8, 0.01, one_cycle=True))
 

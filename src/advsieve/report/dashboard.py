@@ -43,6 +43,7 @@ def dashboards(entity: str, project: str) -> list[workspaces.Workspace]:
             *curves("classifier", "loss", "accuracy"),
             *curves("regressor", "loss"),
             *curves("recovery", "loss", "accuracy"),
+            *curves("smoothing", "loss", "accuracy"),
         ],
         "Predicted against true λ": [*pictures("plots/lambda"), *tables("lambda")],
     }
