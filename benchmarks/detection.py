@@ -44,6 +44,7 @@ from advsieve.ops.colour import to_grey
 from advsieve.ops.devices import batch_size_for
 from advsieve.pictures.decode import read_image
 from advsieve.report.tables import Cell, Table, Value, cell
+from advsieve.training.transfer import with_substitute
 from benchmarks import unlisted
 from benchmarks.measure import timed
 from benchmarks.results import write_tables
@@ -66,7 +67,8 @@ class Bench:
         # As train.py and evaluate.py name their entries.
         signature = signature_of(self.guard.classifier, self.guard.image_shape)
         self.fitting, self.runtime = (
-            Runtime(store=Store(cache_folder() / "stages", each)) for each in (None, signature)
+            Runtime(store=Store(cache_folder() / "stages", each), progress=False)
+            for each in (None, signature)
         )
 
     def composed(self, *settings: str) -> EvaluateSettings:
@@ -86,7 +88,12 @@ class Bench:
             name: attack_set(
                 self.runtime,
                 name,
-                sent_through(attack, self.guard.preprocessing),
+                with_substitute(
+                    sent_through(attack, self.guard.preprocessing),
+                    self.runtime,
+                    self.guard.classifier,
+                    self.splits.train,
+                ),
                 self.guard.classifier,
                 images,
                 labels,

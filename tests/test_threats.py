@@ -23,7 +23,7 @@ from advsieve.attacks.pgd import Pgd
 from advsieve.attacks.rays import RayS
 from advsieve.detectors import MarginDetector
 from advsieve.images import encode_image, to_uint8
-from advsieve.pipeline.transfer import Transfer
+from advsieve.training.transfer import Transfer
 
 GREY = torch.full((1, 3, 16, 16), 128 / 255)
 CROPPING = Preprocessing((3, 16, 16), 20, "bicubic")

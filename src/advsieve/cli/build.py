@@ -27,7 +27,7 @@ METHODS = {
     "deepfool": "advsieve.attacks.deepfool.DeepFool",
     "square": "advsieve.attacks.square.Square",
     "rays": "advsieve.attacks.rays.RayS",
-    "transfer": "advsieve.pipeline.transfer.Transfer",
+    "transfer": "advsieve.training.transfer.Transfer",
     "evolution": "advsieve.attacks.evolution.Evolution",
     "art": "advsieve.art.ArtAttack",
 }

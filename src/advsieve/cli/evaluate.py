@@ -58,7 +58,9 @@ def run(settings: EvaluateSettings, folder: Path) -> None:
                 "The threshold was set on crops of six other photos, so its rate may not carry over."
             )
         setup = {"dataset": dataset.name, "command": typed_command(), "settings": settings.plain()}
-        evaluation = evaluate(runtime, guard, attacks, test, setup, notes, settings.suite.certification)
+        evaluation = evaluate(
+            runtime, guard, attacks, test, setup, notes, settings.suite.certification, splits.train
+        )
         if runtime.leads:
             evaluation.publish(folder, logs)
 

@@ -54,7 +54,7 @@ def run(settings: TrainSettings, folder: Path, sequel: Sequel | None = None) -> 
     if plan.rate is not None:
         check_calibration_size(len(splits.calibration), plan.rate)
     defence, sizes = splits.defence.load(), {name: len(split) for name, split in vars(splits).items()}
-    tunings = filter(None, (plan.purifier and settings.recovery, settings.smoothing))
+    tunings = filter(None, (settings.recovery if plan.purifier else None, plan.smoothing))
     needed = None if wanted.recipe else max((each.images for each in tunings), default=0)
     data = splits.train.load(needed)[1:] if len(splits.train) and needed != 0 else None
 

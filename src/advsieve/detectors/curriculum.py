@@ -37,9 +37,12 @@ FAMILIES = (
     "smooth",
     "brightness",
     "colour",
+    "transfer",
 )
 
 _FEWEST_SUCCESSES = 10
+# Their widths, and their queries for each image. Neither is the substitute that an evaluation attacks with.
+_SUBSTITUTES = {(16, 40): 1, (12, 32, 48): 3}
 # Repeats weigh a change.
 _CHANGES: Sequence[harmless.Change] = (
     *[harmless.noise, harmless.blur, harmless.jpeg, harmless.camera, harmless.exposure] * 2,
@@ -139,7 +142,9 @@ def clean_lessons(images: Tensor, count: int, seed: int) -> Tensor:
     images = images[:count]
     forms = [(each, _CHANGES) for each in (images, images, images, images.flip(2))]
     # Compression alone can change a small image's label. It must be as common here as among the attacks.
-    forms += [(images, (harmless.jpeg,))] * 2 * is_small(images.shape[1:])
+    # So must noise, which a transferred attack resembles.
+    if is_small(images.shape[1:]):
+        forms += [(images, (each,)) for each in (harmless.jpeg, harmless.jpeg, harmless.noise)]
     return torch.cat(
         [images, *(harmless.changed(*form, seed, f"lesson/{turn}") for turn, form in enumerate(forms))]
     )
@@ -174,13 +179,30 @@ def attacked_lessons(data: "FitData", families: Sequence[str], count: int) -> It
         return clean, found.images, found.succeeded
 
     for family in families:
-        if pairs := [made(slot, *each) for slot, each in enumerate(slots) if each[0] == family]:
+        if family == "transfer" and is_small(pool.shape[1:]):
+            last = slice(-max(4, count // 8), None)
+            yield family, _transferred(data, images, pool[last], labels[last])
+        elif pairs := [made(slot, *each) for slot, each in enumerate(slots) if each[0] == family]:
             clean, attacked, succeeded = map(torch.cat, zip(*pairs, strict=True))
             # A classifier that resists leaves only attempts to learn from.
             if succeeded.sum() >= min(_FEWEST_SUCCESSES, len(clean) / 5):
                 clean, attacked = clean[succeeded], attacked[succeeded]
             some = slice(None, None, 3 if is_small(pool.shape[1:]) else 2)
             yield family, torch.cat([attacked, _weakened(data, clean[some], attacked[some])])
+
+
+def _transferred(data: "FitData", taught: Tensor, images: Tensor, labels: Tensor) -> Tensor:
+    """Attacks on substitutes. Few succeed, but all leave the traces that a better substitute's would."""
+    from advsieve.training.transfer import Transfer, substitute_for  # Lightning is slow to import
+
+    pixels, budget = taught[:, 0].numel(), Budget("linf", max(data.eps, 1 / 255))
+    sources = (
+        substitute_for(data.runtime, data.classifier, taught, times * pixels, widths)
+        for widths, times in _SUBSTITUTES.items()
+    )
+    attacks = [Transfer(budget, steps, source=each) for each in sources for steps in (1, 8)]
+    shares = zip(attacks, images.chunk(len(attacks)), labels.chunk(len(attacks)), strict=False)
+    return torch.cat([data.attacked("Attacking for the detector: transfer", *each).images for each in shares])
 
 
 def _weakened(data: "FitData", clean: Tensor, attacked: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from advsieve.loops.runtime import Runtime
 from advsieve.loops.shards import map_jobs, map_shards
 from advsieve.loops.store import Tensors
 from advsieve.ops.devices import evaluating, placed
-from advsieve.pipeline.transfer import substitute_for
+from advsieve.training.transfer import substitute_for
 
 _STUDY_PIXELS = 2**16
 _PROBED = 16

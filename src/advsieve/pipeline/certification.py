@@ -62,8 +62,8 @@ def certified_accuracy(
     def point(times: float) -> dict[str, Any]:
         radius = times * plan.sigma
         certified = (found["label"] == labels) & (found["radius"] >= radius)
-        known = {"radius": radius, "linf": radius / images[0].numel() ** 0.5}
-        known["certified"] = rate(certified)._asdict()  # type: ignore[assignment]
+        linf = radius / images[0].numel() ** 0.5
+        known = {"radius": radius, "linf": linf, "certified": rate(certified)._asdict()}
         if times not in _ATTACKED:
             return known
         left = found[str(int(times))] == labels

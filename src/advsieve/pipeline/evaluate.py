@@ -16,6 +16,7 @@ from advsieve.pipeline.judge import chunk_size, flags_after_changes, judge_guard
 from advsieve.pipeline.vetting import labels_of
 from advsieve.report.evaluation import Evaluation
 from advsieve.training.recipe import Certification
+from advsieve.training.transfer import with_substitute
 
 # The most images that are judged again after each harmless change.
 _CHANGED = 1000
@@ -29,8 +30,11 @@ def evaluate(
     setup: Mapping[str, Any],
     notes: Sequence[str] = (),
     certification: Certification | None = None,
+    train: Source | None = None,
 ) -> Evaluation:
-    """`setup` says more about the run: the `dataset`, the `command` and its `settings`."""
+    """`setup` says more about the run: the `dataset`, the `command` and its `settings`. An attacker may
+    learn from the `train` images.
+    """
     if {"clean", "worst_case", "harmless"} & set(attacks):
         raise InputError("An attack cannot be called clean, harmless or worst_case. Give it another name.")
     if not len(test):
@@ -43,7 +47,7 @@ def evaluate(
     judged = judge_guard(
         runtime,
         guard,
-        attacks,
+        {name: with_substitute(each, runtime, guard.classifier, train) for name, each in attacks.items()},
         ((each.images, labels_of(runtime, guard.classifier, each)) for each in chunks),
     )
     certified = None

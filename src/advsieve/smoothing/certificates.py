@@ -101,7 +101,7 @@ class _SequentialTest:
         while len(live) and cast < self.budget:
             stop = self.unanimous if cast < self.unanimous else self.budget
             more = min(max(8, cast // 8), stop - cast)
-            votes = smoothed.votes(images[torch.from_numpy(live)], [noise[at] for at in live], more)
+            votes = smoothed.votes(images[torch.from_numpy(live)], [noise[at] for at in live.tolist()], more)
             wins[live] += (votes == label[live, None]).sum(1)
             spent[live] = cast = cast + more
             proved[live] = exceeds(wins[live], cast, self.chance, self.alpha)

@@ -140,7 +140,7 @@ def _add(work: np.ndarray, places: np.ndarray, size: int, source: int, target: i
 
 
 @inlined
-def _weight(passed: float) -> np.floating:
+def _weight(passed: Any) -> np.floating:
     return np.float32(1) / max(passed, np.float32(1))
 
 

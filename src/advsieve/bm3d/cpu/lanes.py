@@ -25,14 +25,9 @@ intrinsic: Any = extending.intrinsic
 
 # Fused multiply-adds are allowed; reordering is not, so results do not depend on how work is split.
 kernel = compiled(error_model="numpy", fastmath={"contract"})
-inlined = njit(
-    forceinline=True,
-    error_model="numpy",
-    fastmath={"contract"},
-    _nrt=False,
-    no_cfunc_wrapper=True,
-    no_cpython_wrapper=True,
-)
+# These allocate nothing and are never called from Python, which spares reference counts and compile time.
+_BARE: dict[str, Any] = {"_nrt": False, "no_cfunc_wrapper": True, "no_cpython_wrapper": True}
+inlined: Any = njit(forceinline=True, error_model="numpy", fastmath={"contract"}, **_BARE)
 
 
 class Lanes(types.Type):

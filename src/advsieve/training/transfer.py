@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from advsieve.attacks.base import Attack
 from advsieve.attacks.pgd import Pgd
 from advsieve.attacks.upload import Behind
+from advsieve.data.source import Source
 from advsieve.images import as_images, to_uint8
 from advsieve.loops.runtime import Runtime
 from advsieve.loops.sets import classify_set
@@ -28,7 +29,8 @@ _PLACING = ("devices", "num_nodes", "strategy", "plugins")
 @dataclass(frozen=True)
 class Transfer(Attack):
     """PGD on the `network` of that name, as for `load_classifier`. With none, a small substitute learns
-    the classifier's labels for `pixels` of queries.
+    the classifier's labels for `pixels` of queries: on training images if there are some, and otherwise
+    on those that it attacks.
     """
 
     steps: int = 20
@@ -58,18 +60,33 @@ class Transfer(Attack):
             return Pgd(self.budget, self.steps, targeted=self.targeted)(source, images, labels, generators)
 
 
-def substitute_for(runtime: Runtime, classifier: nn.Module, images: Tensor, pixels: int = 2**20) -> nn.Module:
+def with_substitute(attack: Any, runtime: Runtime, classifier: nn.Module, train: Source | None) -> Any:
+    """A transfer attack whose substitute has learnt from training images, as a real attacker's would."""
+    if not (isinstance(attack, Transfer) and train):
+        return attack
+    count = attack.pixels // train.read([0])[0, 0].numel()
+    return attack.prepared(runtime, classifier, train.load(max(1, count)).images)
+
+
+def substitute_for(
+    runtime: Runtime,
+    classifier: nn.Module,
+    images: Tensor,
+    pixels: int = 2**20,
+    widths: Sequence[int] = (16, 32, 64),
+) -> nn.Module:
     """A small network that learns the classifier's labels for these images, and for blends of them."""
     count, channels, height, width = (images := as_images(images)).shape
     classes = class_count(classifier, images.shape[1:])
     generator = torch.Generator().manual_seed(runtime.seed)
     wanted = max(32, pixels // (height * width))
     own, other = torch.arange(wanted) % count, torch.randint(count, (wanted,), generator=generator)
-    queries = to_uint8(images[own].lerp(images[other], torch.rand(wanted, 1, 1, 1, generator=generator) / 2))
+    blend = torch.rand(wanted, generator=generator) / 2 * (torch.arange(wanted) >= count)
+    queries = to_uint8(images[own].lerp(images[other], blend[:, None, None, None]))
     answers = classify_set(runtime, classifier, queries).clamp(min=0)
-    widths = (16, 32, 64)[: min(height, width).bit_length() - 1]
+    widths = widths[: min(height, width).bit_length() - 1]
     network = seeded(lambda: ConvNet(channels, classes, widths), runtime.seed)
-    learner = ClassifierModule(network, Recipe(6, 32, 0.1, one_cycle=True), "substitute")
+    learner = ClassifierModule(network, Recipe(6, 32, 0.1, one_cycle=True, weight_decay=5e-4), "substitute")
     # The user's callbacks and limits are for the guard's networks, and must not weaken its attacker.
     plain = replace(
         runtime, options=lambda: {key: each for key, each in runtime.options().items() if key in _PLACING}
