@@ -105,7 +105,7 @@ def test_a_sweep_on_two_processes_with_fewer_images_than_those(project, tmp_path
     assert finish(start(ROOT / "evaluate.py", *sweep)).count("Report:") == 2
     for job, limit in (("0", 1), ("1", 7)):
         rows = read(tmp_path / job)[1]
-        assert len(rows) == 5 * limit and rows == alone(tmp_path / "one", project, f"limit={limit}", "seed=4")
+        assert len(rows) == 7 * limit and rows == alone(tmp_path / "one", project, f"limit={limit}", "seed=4")
     runs = list(tmp_path.glob("[01]/wandb/offline-run-*/*.wandb"))
     assert len({run.name for run in runs}) == len(runs) == 2
 

@@ -4,9 +4,9 @@ consistency: 10  # the weight on agreement between two draws
 training:
   epochs: 4
   batch_size: 64
-  rate: 0.05
+  rate: 0.1
   one_cycle: true
-  weight_decay: 1.0e-4
+  weight_decay: 3.0e-4
   smoothing: 0
   shift: 2
   flip: true
