@@ -256,7 +256,7 @@ class Bench:
         yield Table("repair", f"Accuracy under 10-step PGD, n={len(labels)}", ["way", *sets, "mean"], rows)
 
     def certified(self) -> Iterator[Table]:
-        """ART has no denoiser and no early stop. It gets the same network and budget, on `--count` images."""
+        """ART has no denoiser and no early stop. It gets the same network, on `--count` images."""
         from art.estimators.certification.randomized_smoothing import PyTorchRandomizedSmoothing
 
         _, images, labels = self.splits.test.load(self.settings.limit)

@@ -16,7 +16,8 @@ from advsieve.smoothing.bounds import exceeds, hopeless, lower_bound
 from advsieve.smoothing.classifier import Smoothed
 
 ABSTAIN = -1
-USUAL_DRAWS, _MOST_DRAWS = 1000, 10**6
+# Few images come near the budget for settling a radius, so it can be the larger.
+USUAL_DRAWS, _SETTLING_DRAWS, _MOST_DRAWS = 1000, 3000, 10**6
 # These choose the label, and are no part of its proof.
 _FIRST_DRAWS = 8
 _VOTES_AT_ONCE = 2**18
@@ -88,7 +89,7 @@ class _SequentialTest:
                 f"{most + _FIRST_DRAWS:,} draws could not prove a radius of {radius:g} at sigma={sigma:g}. "
                 "Raise sigma or draws, or lower the radius."
             )
-        self.budget = budget = (draws or max(USUAL_DRAWS, 4 * self.unanimous)) - _FIRST_DRAWS
+        self.budget = budget = (draws or max(_SETTLING_DRAWS, 4 * self.unanimous)) - _FIRST_DRAWS
         needed = bisect_left(range(budget), True, key=lambda wins: self._proved(wins, budget))
         self.needed_share = needed / (budget + 1)
 
