@@ -54,8 +54,8 @@ def run(settings: TrainSettings, folder: Path, sequel: Sequel | None = None) -> 
     if plan.rate is not None:
         check_calibration_size(len(splits.calibration), plan.rate)
     defence, sizes = splits.defence.load(), {name: len(split) for name, split in vars(splits).items()}
-    tunings = filter(None, (settings.recovery if plan.purifier else None, plan.smoothing))
-    needed = None if wanted.recipe else max((each.images for each in tunings), default=0)
+    tunings = settings.recovery if plan.purifier else None, plan.smoothing
+    needed = None if wanted.recipe else max(each.images if each else 0 for each in tunings)
     data = splits.train.load(needed)[1:] if len(splits.train) and needed != 0 else None
 
     with tracked(
