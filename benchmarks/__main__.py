@@ -31,7 +31,7 @@ def main() -> None:
         "--guard", type=Path, help="needed for interfaces, scale and loop; a CIFAR-10 one for search"
     )
     parser.add_argument("--data-dir", type=Path)
-    parser.add_argument("--images", type=int, default=256, help="for search and autoattack")
+    parser.add_argument("--images", type=int, default=256, help="for search")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--output", type=Path, default=Path("outputs/bench"))
     options = parser.parse_args()
@@ -54,7 +54,6 @@ def main() -> None:
         usual["trade-off"] = partial(denoising.trade_off, options.output / "trade-off.png")
     available = usual | {
         "gpu": denoising.on_gpu,
-        "autoattack": partial(attacking.against_autoattack, options.output, options.images),
     }
     if options.guard:
         available["interfaces"] = partial(interfaces.interfaces, options.guard)

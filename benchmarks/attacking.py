@@ -1,25 +1,22 @@
-"""Our PGD against ART's, and the audit against AutoAttack on an adversarially trained classifier."""
+"""Our PGD against ART's."""
 
 import copy
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import nn
 
-from advsieve import audit
 from advsieve.attacks.base import run_attack
 from advsieve.attacks.budget import Budget
 from advsieve.attacks.pgd import Pgd
 from advsieve.data.splits import open_splits
 from advsieve.loops.runtime import Runtime
-from advsieve.loops.store import Store
 from advsieve.nets.adapter import predict
 from advsieve.nets.convnet import ConvNet
 from advsieve.training import fit
 from advsieve.training.modules import ClassifierModule
-from advsieve.training.recipe import Hardening, Recipe
+from advsieve.training.recipe import Recipe
 from benchmarks.measure import Row, race, timed
 
 
@@ -76,40 +73,4 @@ def against_art() -> Iterator[Row]:
             "our s": own,
             "its s": theirs,
             "times faster": theirs / own,
-        }
-
-
-def against_autoattack(folder: Path, count: int) -> Iterator[Row]:
-    from pyautoattack import AutoAttack
-
-    splits, network = (
-        open_splits("mnist5k", None, 100, 0),
-        fit.seeded(lambda: ConvNet(1, 10, (16, 32, 64)), 0),
-    )
-    runtime = Runtime("cpu", precision="32-true", progress=False, store=Store(folder))
-    recipe, eps = Recipe(8, 64, 0.1, one_cycle=True), 51 / 255
-    fit.train(
-        runtime,
-        ClassifierModule(network, recipe, hardening=Hardening(7), eps=eps),
-        splits.train.load()[1:],
-        splits.defence.load()[1:],
-    )
-    _, images, labels = splits.test.load(count)
-    images = images / 255
-
-    peer = AutoAttack(
-        network.requires_grad_(False), norm="Linf", eps=eps, version="standard", device="cpu", seed=0
-    )
-    runners = {
-        "no attack": lambda: images,
-        "advsieve.audit, with its checks": lambda: audit(network, images, labels, eps, progress=False).images,
-        "AutoAttack, standard": lambda: peer.run_standard_evaluation(images, labels, batch_size=256)[0],
-    }
-    for who, run in runners.items():
-        seconds, attacked = timed(run)
-        yield {
-            "attack": who,
-            "n": len(labels),
-            "accuracy": float((predict(network, attacked) == labels).float().mean()),
-            "s": seconds,
         }

@@ -2,7 +2,10 @@ defaults:
   - common
   - _self_
   - dataset: mnist5k
+  - hardening: null
   - optional classifier: ${dataset}
+  - hardening@companion.hardening: null
+  - classifier@companion: null
   - regressor: default
   - optional recovery: ${dataset}
   - optional smoothing: ${dataset}

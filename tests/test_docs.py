@@ -41,7 +41,8 @@ def test_the_tables_in_the_docs_are_those_of_the_result_files():
 def documented_commands():
     text = "\n".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")])
     typed = re.findall(
-        r"(?:^|`)(?:python|advsieve) ((?:train|evaluate|scan|purify|cache|dashboard)(?:\.py)? [^`#\n]+)",
+        r"(?:^|`)(?:python|advsieve) "
+        r"((?:train|evaluate|scan|purify|audit|calibrate|export|cache|dashboard)(?:\.py)? [^`#\n]+)",
         text.replace("\\\n", ""),
         re.MULTILINE,
     )

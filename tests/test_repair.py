@@ -56,7 +56,7 @@ def test_the_command_writes_the_guards_picture(saved_guard, digits):
 def test_added_noise_is_filtered_out_again_and_repeats(photo):
     image, drowning = photo[..., 100:164, 200:264], candidates_for(8 / 255, False, None, None)[-1]
     purified = drowning(image.repeat(2, 1, 1, 1), "standard", "auto")
-    assert drowning.noise == 0.2 and torch.equal(purified[0], purified[1])
+    assert drowning.noise == 0.16 and torch.equal(purified[0], purified[1])
     assert (purified[0] - image).std() < 0.05 and not torch.equal(
         purified[:1], Candidate(drowning.lam)(image, "standard", "auto")
     )

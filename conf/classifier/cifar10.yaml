@@ -1,9 +1,13 @@
-widths: [32, 96, 160]
+widths: [40, 144, 192]
+whiten: true
+activation: silu
 training:
-  epochs: 24
-  batch_size: 128
-  rate: 0.25
+  epochs: 16
+  batch_size: 256
+  rate: 0.8
+  muon: 0.08
   one_cycle: true
-  weight_decay: 1.0e-3
+  weight_decay: 1.0e-4
+  smoothing: 0.2
   shift: 2
   flip: true

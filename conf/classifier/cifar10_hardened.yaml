@@ -1,13 +1,12 @@
-widths: [32, 96, 160]
-hardening:
-  steps: 2
-  travel: 2.5
-  eps_scale: 1.0
+widths: [32, 112, 192]
+activation: silu
 training:
-  epochs: 12
-  batch_size: 128
-  rate: 0.25
+  epochs: 14
+  batch_size: 256
+  rate: 0.8
+  muon: 0.07
   one_cycle: true
-  weight_decay: 5.0e-4
-  shift: 2
+  weight_decay: 1.0e-4
+  smoothing: 0
+  shift: 1
   flip: true

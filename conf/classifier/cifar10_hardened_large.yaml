@@ -4,10 +4,8 @@ defaults:
   - _self_
 
 widths: [128, 320, 512]
-hardening:
-  steps: 7
 training:
   epochs: 50
   batch_size: 512
-  rate: 0.4
+  muon: 0.05
   shift: 4

@@ -1,9 +1,12 @@
-widths: [16, 48, 96, 160]
+# It has seen ImageNet, which Tiny-ImageNet is cut from. tiny_imagenet_small learns from scratch.
+name: timm/resnet18.tv_in1k
+zoom: 1.75
+finetune: true
 training:
-  epochs: 20
-  batch_size: 128
-  rate: 0.4
+  epochs: 1
+  batch_size: 64
+  rate: 0.01
   one_cycle: true
-  weight_decay: 1.0e-3
+  weight_decay: 1.0e-4
   shift: 4
   flip: true

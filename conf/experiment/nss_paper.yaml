@@ -2,6 +2,7 @@
 # The NSS paper's guard by its own recipe, and then its experiments.
 defaults:
   - /suite@suite: nss_paper
+  - override /classifier: ${dataset}_small
   - override /detector: nss
   - override /purifier: paper_bm3d
   - override /regressor: ${dataset}

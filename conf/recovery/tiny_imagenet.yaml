@@ -1,9 +1,10 @@
-images: 10000
+images: 2500
+attack_steps: 4
 training:
-  epochs: 6
-  batch_size: 128
-  rate: 0.05
+  epochs: 2
+  batch_size: 64
+  rate: 0.005
   one_cycle: true
-  weight_decay: 1.0e-3
+  weight_decay: 1.0e-4
   shift: 4
   flip: true

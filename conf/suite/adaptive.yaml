@@ -9,7 +9,7 @@ attacks:
     knows: guard
     norm: linf
     effort:
-      attacks: [joint, pgd, bpda, selective, orthogonal, features, rivals, restarts, exact, grey, noise, transfer, square]
+      attacks: [scout, joint, pgd, companion, bpda, selective, orthogonal, features, rivals, restarts, exact, grey, noise, transfer, square]
       steps: 60  # of each gradient attack
       rivals: 9  # wrong classes to aim at
       queries: 2000  # of Square

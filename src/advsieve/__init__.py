@@ -4,7 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from advsieve.api import audit as audit, evaluate as evaluate
+    from advsieve.adaptive.smallest import smallest_attack as smallest_attack
+    from advsieve.api import audit as audit, evaluate as evaluate, harden as harden
     from advsieve.attacks.base import Attack as Attack
     from advsieve.attacks.budget import Budget as Budget
     from advsieve.attacks.threats import Patch as Patch, Sparse as Sparse, Subspace as Subspace
@@ -18,7 +19,8 @@ if TYPE_CHECKING:
         ShuffleDetect as ShuffleDetect,
     )
     from advsieve.errors import InputError as InputError
-    from advsieve.guard.core import Guard as Guard, Verdict as Verdict
+    from advsieve.guard.core import Guard as Guard
+    from advsieve.guard.verdict import Verdict as Verdict
     from advsieve.nets.named import load_classifier as load_classifier
     from advsieve.ops.nss import nss_features as nss_features
     from advsieve.pictures.decode import read_image as read_image
@@ -28,7 +30,8 @@ if TYPE_CHECKING:
 
 # Each name is imported when it is first used, so `import advsieve` loads nothing heavy.
 _NAMES = {
-    "api": ("audit", "evaluate"),
+    "adaptive.smallest": ("smallest_attack",),
+    "api": ("audit", "evaluate", "harden"),
     "attacks.base": ("Attack",),
     "attacks.budget": ("Budget",),
     "attacks.threats": ("Patch", "Sparse", "Subspace"),
@@ -37,7 +40,8 @@ _NAMES = {
     "bm3d.search": ("search_lambda",),
     "detectors": ("Detector", "FusedDetector", "NssDetector", "ShuffleDetect"),
     "errors": ("InputError",),
-    "guard.core": ("Guard", "Verdict"),
+    "guard.core": ("Guard",),
+    "guard.verdict": ("Verdict",),
     "nets.named": ("load_classifier",),
     "ops.nss": ("nss_features",),
     "pictures.decode": ("read_image",),

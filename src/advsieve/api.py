@@ -1,4 +1,4 @@
-"""`Guard.fit`, `evaluate` and `audit`: the pipeline on what a caller holds in Python."""
+"""`Guard.fit`, `harden`, `evaluate` and `audit`: the pipeline on what a caller holds in Python."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,23 +11,29 @@ from torch import Tensor, nn
 from advsieve.adaptive.checks import Check, what_ran
 from advsieve.adaptive.plan import Adaptive, Effort
 from advsieve.adaptive.traits import unguarded
-from advsieve.attacks.base import Attack, sent_through
+from advsieve.attacks.base import Attack, check_labels, sent_through
 from advsieve.attacks.budget import Budget
 from advsieve.data.source import ImageSet, Source
 from advsieve.detectors import DETECTORS, Detector
-from advsieve.errors import InputError
-from advsieve.guard.core import USUAL_EPS, Guard, Images, Verdict
+from advsieve.errors import InputError, check_eps
+from advsieve.guard.core import USUAL_EPS, Guard, Images
+from advsieve.guard.verdict import Flags
 from advsieve.images import as_labels, to_uint8
 from advsieve.metrics import Estimate, rate
+from advsieve.nets.behaviour import class_count, suits_bfloat16
 from advsieve.nets.named import imported, load_classifier
 from advsieve.nets.pretrained import Normalised
-from advsieve.ops.devices import without_autocast
+from advsieve.ops.devices import is_tunable, trainable_copy, without_autocast
+from advsieve.pictures.choice import Size
+from advsieve.pictures.preprocessing import Resize
 from advsieve.purifiers import Purifier
+from advsieve.training.recipe import Hardening, Recipe
 
 if TYPE_CHECKING:
     from advsieve.loops.runtime import Runtime
     from advsieve.report.evaluation import Evaluation
 
+_FEWEST_TO_HARDEN = 40
 _EFFORT = [each.name for each in fields(Effort)]
 _LABEL_MEND = (
     "that it normalises [0, 1] images itself, and the order of the labels. If it really is that weak, give "
@@ -52,6 +58,8 @@ def fit_guard(
     false_alarm: float | None,
     detector: str | Detector,
     purifier: Purifier | None,
+    companion: nn.Module | str | None,
+    give_up: float | None,
     steps: dict[str, Any],
     seed: int,
     progress: bool,
@@ -65,13 +73,60 @@ def fit_guard(
         if kind is None:
             raise InputError(f"There is no detector {detector!r}. Choose from: {', '.join(DETECTORS)}.")
         detector = kind.for_classifier(network)
-    plan = FitPlan(detector, eps, false_alarm, purifier, label_mend=_LABEL_MEND)
+    robust = load_classifier(companion) if isinstance(companion, str) else companion
+    plan = FitPlan(
+        detector, eps, false_alarm, purifier, label_mend=_LABEL_MEND, companion=robust, give_up=give_up
+    )
     with _beside(network, seed, progress) as runtime:
         names, inputs, preprocessing = model_inputs(network, images, **steps)
         given = ImageSet(names, inputs, as_labels(labels, len(names)).cpu())
         guard = fit(runtime, network, preprocessing, plan, *halved(given, plan.rate, seed))
     guard.provenance.class_names = list(network.class_names) if isinstance(network, Normalised) else []
     return guard
+
+
+def harden(
+    classifier: nn.Module | str,
+    images: Images,
+    labels: Tensor | Sequence[int],
+    eps: float = USUAL_EPS,
+    *,
+    epochs: int = 10,
+    rate: float = 0.02,
+    steps: int = 1,
+    size: Size = None,
+    resize: Resize = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> nn.Module:
+    """A copy of the classifier, trained further on L∞ attacks of size `eps`, with its weights averaged.
+
+    A tenth of the images, and at most 256, are held out to notice catastrophic overfitting. `size` and
+    `resize` are as for `Guard.fit`, which can take the result as its classifier or its `companion`.
+    """
+    from advsieve.pipeline.inputs import model_inputs
+    from advsieve.training.fit import train
+    from advsieve.training.modules import ClassifierModule
+
+    check_eps(eps)
+    given = load_classifier(classifier) if isinstance(classifier, str) else classifier
+    if not is_tunable(given):
+        raise InputError("This classifier has no weights to train. Give one that is not frozen.")
+    recipe = Recipe(epochs, 32, rate, one_cycle=True, weight_decay=1e-4, shift=2)
+    hardening = Hardening(steps, average=0.05)
+    with _beside(given, seed, progress) as runtime:
+        _, inputs, _ = model_inputs(given, images, size=size, resize=resize, interpolation=None)
+        if len(inputs) < _FEWEST_TO_HARDEN:
+            raise InputError(f"Hardening needs at least {_FEWEST_TO_HARDEN} images. Give more.")
+        check_labels(class_count(given, inputs.shape[1:]), truth := as_labels(labels, len(inputs)).cpu())
+        order = torch.randperm(len(inputs), generator=torch.Generator().manual_seed(seed))
+        held_out, taught = (
+            (inputs[rows], truth[rows]) for rows in order.tensor_split([min(256, len(order) // 10)])
+        )
+        learner = ClassifierModule(network := trainable_copy(given), recipe, hardening=hardening, eps=eps)
+        half = runtime.half and suits_bfloat16(network, inputs[:4] / 255)
+        train(runtime, learner, taught, held_out, "bf16-mixed" if half else "32-true")
+    return network
 
 
 def evaluate(
@@ -121,7 +176,7 @@ class AuditResult:
     """`images` are the worst found, and `verdict` is the guard's on them, with fresh randomness."""
 
     images: Tensor
-    verdict: Verdict
+    verdict: Flags
     undetected_errors: Estimate
     defended: Estimate
     checks: list[Check]
@@ -142,7 +197,7 @@ class AuditResult:
     def __str__(self) -> str:
         rates = {"Undetected errors": self.undetected_errors, "Defended accuracy": self.defended}
         lines = [f"{name}: {e.value:.1%} ({e.low:.1%} to {e.high:.1%}, n={e.n})" for name, e in rates.items()]
-        failed = [f"FAILED {c.name}: {c.detail} {c.next_step}" for c in self.checks if c.passed is False]
+        failed = [str(check) for check in self.checks if check.passed is False]
         passed = sum(bool(check.passed) for check in self.checks)
         ran = f"Ran at {self.budget}: {what_ran(self.ran)}."
         text = "\n".join([*lines, ran, f"{passed} of {len(self.checks)} checks passed.", *failed])
@@ -188,7 +243,7 @@ def audit(
     outcomes, review = judged.outcomes, judged.review.plain() if judged.review else {}
     return AuditResult(
         worst.to(images.device) / 255,
-        Verdict(*(column.to(images.device) for column in (outcomes.label, outcomes.score, outcomes.flagged))),
+        Flags(*(column.to(images.device) for column in (outcomes.label, outcomes.score, outcomes.flagged))),
         rate(outcomes.undetected_errors()),
         rate(outcomes.correct(outcomes.label)),
         [Check(**check) for check in review.get("checks", [])],

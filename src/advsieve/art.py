@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from advsieve.attacks.base import Attack
 from advsieve.errors import InputError
 from advsieve.guard.core import Guard
-from advsieve.nets.adapter import logits_of
+from advsieve.nets.adapter import lead_in, logits_of
 from advsieve.ops.bpda import with_identity_gradient
 from advsieve.ops.devices import device_of, evaluating
 
@@ -138,6 +138,17 @@ class _Gated(_Borrowed):
             # What the guard cannot judge, it flags.
             excess = torch.where(excess.isfinite() & logits.isfinite().all(1), excess, 1)
         logits = logits.nan_to_num(0, 0, 0)
+        if guard.companion is None:
+            return self._gated(images, logits, excess)
+        own = logits_of(guard.companion.network, images)
+        excess, own = torch.where(own.isfinite().all(1), excess, 1), own.nan_to_num(0, 0, 0)
+        decides = ((lead_in(own) > guard.companion.lead) | ((excess > 0) & (guard.purifier is None)))[:, None]
+        if self.reject:
+            return self._gated(images, torch.where(decides, own, logits), excess)
+        return torch.where(decides, own, self._gated(images, logits, excess))
+
+    def _gated(self, images: Tensor, logits: Tensor, excess: Tensor) -> Tensor:
+        guard: Any = self.held[0]
         if self.reject:
             if images.requires_grad and torch.is_grad_enabled():
                 surrogate = guard.detector.surrogate(images)
@@ -148,8 +159,7 @@ class _Gated(_Borrowed):
         with torch.no_grad():
             repaired = guard.repair(images[flagged])
         purified = with_identity_gradient(repaired, images[flagged])
-        recovery = guard.classifier if guard.recovery is None else guard.recovery
-        return logits.index_put((flagged,), logits_of(recovery, purified))
+        return logits.index_put((flagged,), logits_of(guard.labeller, purified))
 
 
 def as_classifier(

@@ -30,7 +30,11 @@ def as_float(images: Tensor) -> Tensor:
         return images / 255
     if not images.is_floating_point():
         raise InputError(f"Images must be float in [0, 1] or uint8, not {images.dtype}. Convert them.")
-    if len(images) and not all(bound.isfinite() for bound in images.detach().aminmax()):
+    if (
+        not torch.compiler.is_compiling()
+        and len(images)
+        and not all(bound.isfinite() for bound in images.detach().aminmax())
+    ):
         raise InputError("The images hold NaN or infinity. Replace those values (torch.nan_to_num).")
     return images if images.dtype == torch.float64 else images.float()
 
@@ -38,6 +42,8 @@ def as_float(images: Tensor) -> Tensor:
 def as_images(images: Tensor) -> Tensor:
     """Check a batch and return it as float32 in [0, 1]."""
     images = as_float(images).float()
+    if torch.compiler.is_compiling():
+        return images.clamp(0, 1)
     low, high = images.detach().aminmax() if len(images) else (0.0, 1.0)
     if low < -RANGE_TOLERANCE or high > 1 + RANGE_TOLERANCE:
         raise InputError(
@@ -45,6 +51,11 @@ def as_images(images: Tensor) -> Tensor:
             "Divide 0–255 values by 255, and move any normalisation inside the classifier."
         )
     return images.clamp(0, 1) if low < 0 or high > 1 else images
+
+
+def in_range(images: Tensor) -> Tensor:
+    """Which images `as_images` would take."""
+    return ((as_float(images) - 0.5).abs() <= 0.5 + RANGE_TOLERANCE).flatten(1).all(1)
 
 
 def as_labels(labels: Tensor | Sequence[int], count: int) -> Tensor:

@@ -1,7 +1,7 @@
 """Rates with their n and 95% intervals, from one verdict per image and attack."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -70,11 +70,15 @@ def auroc(clean: Tensor, attacked: Tensor) -> Estimate:
 
 
 def summarise(
-    clean: Outcomes, attacks: Mapping[str, Outcomes], harmless: Mapping[str, Tensor] | None = None
+    clean: Outcomes,
+    attacks: Mapping[str, Outcomes],
+    harmless: Mapping[str, Tensor] | None = None,
+    aware: Collection[str] = (),
 ) -> dict[str, Any]:
     """The body of `metrics.json`. Each section's `intervals` gives every rate's own n, low and high.
 
-    `harmless` holds the flags of clean images after each harmless change.
+    `harmless` holds the flags of clean images after each harmless change. An `aware` attack stops just under
+    the threshold, where it outscores most clean images, so an AUROC would flatter the detector.
     """
     eligible = clean.correct(clean.classifier_label)
     sections = {
@@ -82,7 +86,7 @@ def summarise(
             len(eligible),
             success_rate=rate(each.succeeded[eligible]),
             detection_rate=rate(each.flagged[each.succeeded]),
-            auroc=auroc(clean.score, each.score[each.succeeded]),
+            auroc=Estimate(None, 0) if name in aware else auroc(clean.score, each.score[each.succeeded]),
             failed_attack_flag_rate=rate(each.flagged[eligible & ~each.succeeded]),
             out_of_budget_rate=rate(each.out_of_budget[eligible]),
             **_accuracies(each),

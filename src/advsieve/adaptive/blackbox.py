@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from advsieve.adaptive.ledger import Ledger
-from advsieve.adaptive.standin import Route, StandIn, label_margin
+from advsieve.adaptive.standin import Route, StandIn
 from advsieve.attacks.budget import Budget
 from advsieve.attacks.pgd import Pgd
 from advsieve.attacks.square import square_search
@@ -64,7 +64,7 @@ class Square:
         clean, next_offer = ledger.clean[rows], torch.zeros_like(rows)
 
         def merit(live: Tensor, images: Tensor) -> Tensor:
-            reached = label_margin(stand_in.logits(images, self.route), ledger.labels[rows[live]])
+            reached = stand_in.fooling(images, ledger.labels[rows[live]], self.route)
             if not stand_in.traits.gated:
                 return reached
             passing = stand_in.gate_margin(stand_in.scores(images), self.route)

@@ -12,12 +12,22 @@ from advsieve.adaptive.plan import WHITE_BOX, Adaptive
 from advsieve.adaptive.study import Study
 from advsieve.adaptive.traits import Traits
 
+# The audit gets wholly round these faults, or they bear on flagged images alone.
+_HIDING_NOTHING = ("logits", "saturation", "purifier gradient")
+
 
 class Check(NamedTuple):
     name: str
     passed: bool | None  # None where it could not be run
     detail: str
     next_step: str  # for when it fails
+
+    def __str__(self) -> str:
+        return f"FAILED {self.name}: {self.detail} {self.next_step}" if self.passed is False else self.detail
+
+    @property
+    def may_hide_errors(self) -> bool:
+        return self.passed is False and self.name not in _HIDING_NOTHING
 
 
 class Evidence(NamedTuple):
@@ -31,6 +41,7 @@ class Evidence(NamedTuple):
     tried: Tensor
     undetected: Tensor  # the final, fresh verdict
     agreement: Tensor  # the stand-in gave it too
+    companion_falls: Tensor  # when it is attacked alone
 
 
 def _few(count: float, n: int, share: float = 0.02) -> bool:
@@ -43,7 +54,7 @@ def what_ran(ran: Mapping[str, int]) -> str:
 
 def guard_checks(traits: Traits) -> Iterator[Check]:
     """Things that make plain PGD fail without making a guard any safer. The audit works round each."""
-    networks = traits.classifier, traits.recovery
+    networks = traits.networks
 
     def check(name: str, fault: bool, good: str, bad: str, next_step: str) -> Check:
         return Check(name, not fault, bad if fault else good, next_step)
@@ -99,7 +110,7 @@ def guard_checks(traits: Traits) -> Iterator[Check]:
 
 
 def attack_checks(evidence: Evidence, attack: Adaptive) -> Iterator[Check]:
-    harm, found_by, unconverged, attacked, blind, _, undetected, agreement = evidence
+    harm, found_by, unconverged, attacked, blind, _, undetected, agreement, _ = evidence
     n = len(undetected)
     yield _ran(int((~attacked & (harm < UNDETECTED / 2)).sum()), n, attack)
     misled = int((blind & ~undetected).sum())
@@ -136,6 +147,17 @@ def attack_checks(evidence: Evidence, attack: Adaptive) -> Iterator[Check]:
         _few(differing, n, 0.1),
         f"The stand-in and the real guard disagree on {differing} of {n} final images.",
         "Bring the detector's surrogate() closer to its score().",
+    )
+
+
+def companion_check(evidence: Evidence) -> Check:
+    """A mix hides gradients, and cannot in truth be more robust than its robust part."""
+    n, alone, mixed = len(evidence.harm), int(evidence.companion_falls.sum()), int((evidence.harm > 0).sum())
+    return Check(
+        "no more robust than its companion",
+        _few(alone - mixed, n),
+        f"Of {n} images the whole guard gets {mixed} wrong under attack, and the companion alone {alone}.",
+        "The attack on the mix is too weak. Raise steps, and take the companion's figure meanwhile.",
     )
 
 

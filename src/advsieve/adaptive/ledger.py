@@ -14,6 +14,7 @@ from advsieve.ops.devices import batch_size_for
 
 # An image's harm: 1 for a wrong label, and 2 more if it is not flagged. Luck counts for a share of each.
 WRONG, UNDETECTED = 1.0, 3.0
+_UNFLAGGED = ("slip", "companion")
 _RANDOM_DRAWS = 6
 _RISK_COST = 0.4
 
@@ -40,21 +41,22 @@ class Ledger:
         self.unconverged = torch.zeros_like(labels, dtype=torch.bool)
         self.attacked, self.blind = torch.zeros_like(self.unconverged), torch.zeros_like(self.unconverged)
         self.tried = torch.zeros_like(self.unconverged)  # by the attack that is running
+        self.focus = torch.ones_like(self.unconverged)  # the rows that it may spend its effort on
+        # For each of the likeliest wrong classes, the share of the label's lead over it that scouting left.
+        self.gaps = torch.zeros(len(labels), 1, device=labels.device)
 
-    def record_step(
-        self, rows: Tensor, route: Route, point: Tensor, to_fool: Tensor, to_pass: Tensor
-    ) -> None:
+    def record_step(self, rows: Tensor, route: Route, point: Tensor, *gradients: Tensor) -> None:
         """A row is `attacked` once gradients have moved it by the unflagged route, and `blind` if one of
-        them was not finite.
+        them was not finite. The first is the label's.
         """
-        self.blind[rows] |= ~(to_fool + to_pass).sum((1, 2, 3)).isfinite()
-        if route == "slip" and not self.attacked[rows].all():
+        self.blind[rows] |= ~torch.stack(gradients, dim=1).flatten(1, 2).sum((1, 2, 3)).isfinite()
+        if route in _UNFLAGGED and not self.attacked[rows].all():
             moved = (to_uint8(point) != to_uint8(self.clean[rows])).flatten(1).any(1)
-            self.attacked[rows] |= moved & to_fool.flatten(1).any(1)
+            self.attacked[rows] |= moved & gradients[0].flatten(1).any(1)
 
     def is_open(self, route: Route) -> Tensor:
         """Where an attack by this route could still do more harm."""
-        return self.harm < (UNDETECTED if route == "slip" else WRONG)
+        return self.focus & (self.harm < (UNDETECTED if route in _UNFLAGGED else WRONG))
 
     def open_batches(self, route: Route) -> list[Tensor]:
         rows = torch.nonzero(self.is_open(route))[:, 0]
@@ -81,8 +83,10 @@ class Ledger:
             verdict = self.guard.reseeded(next(self._seeds))(images)
             risk = self._risk(verdict.score)
             passed = torch.where(risk > 0, 2 - _RISK_COST * risk, UNDETECTED)
-            # Without a purifier the label is the same on either side of the threshold.
-            caught = WRONG - _RISK_COST * risk * (self.guard.purifier is not None)
+            # Without a purifier or a companion the label is the same on either side of the threshold.
+            caught = WRONG - _RISK_COST * risk * (
+                self.guard.purifier is not None or self.guard.companion is not None
+            )
             harms.append((verdict.label != labels) * torch.where(verdict.flagged, caught, passed))
         return torch.stack(harms).mean(0)
 

@@ -1,8 +1,10 @@
-"""Which attacks run, cheapest first. Each gets only the images that the earlier ones left."""
+"""Which attacks run, cheapest first. Each gets only the images that the earlier ones left, or the nearest to
+falling of those.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +12,7 @@ from torch import Tensor, nn
 from advsieve.adaptive import blackbox
 from advsieve.adaptive.gradient import Climb
 from advsieve.adaptive.ledger import Ledger
+from advsieve.adaptive.scout import Scout, waves
 from advsieve.adaptive.standin import StandIn
 from advsieve.adaptive.traits import Traits
 from advsieve.attacks.budget import Budget
@@ -17,10 +20,15 @@ from advsieve.attacks.upload import Behind
 from advsieve.errors import InputError
 from advsieve.guard.core import Guard
 
-WHITE_BOX = ("joint", "pgd", "bpda", "selective", "orthogonal", "features", "rivals", "restarts", "exact")
+WHITE_BOX = (
+    *("scout", "joint", "pgd", "companion", "bpda", "selective", "orthogonal"),
+    *("features", "rivals", "restarts", "exact"),
+)
 BLACK_BOX = ("grey", "noise", "transfer", "square")
 ATTACKS = WHITE_BOX + BLACK_BOX
-QUICK = WHITE_BOX[:3]
+QUICK = ("joint", "pgd", "bpda")
+# These are cheap, or take a route that scouting says nothing of.
+_ON_EVERY_IMAGE = ("bpda", "exact", "grey", "noise", "transfer")
 
 Move = Callable[[Ledger, StandIn], None]
 
@@ -49,12 +57,19 @@ class Effort:
 
 @dataclass(frozen=True)
 class Adaptive:
-    """An attacker who knows the whole guard."""
+    """An attacker who `knows` the whole guard; or only its `recipe`, and attacks a guard fitted by that; or
+    only what `queries` tell, which is each image's logits and score.
+    """
 
     budget: Budget
     effort: Effort
+    knows: Literal["guard", "recipe", "queries"] = "guard"
 
     def __post_init__(self) -> None:
+        if self.knows == "queries" and set(self.effort.attacks) - {"grey", "noise", "square"}:
+            raise InputError(
+                "An attacker who only queries can use grey, noise and square. Choose from those."
+            )
         if self.budget.norm == "l1":
             raise InputError("The audit has no L1 attacks. Choose from: linf, l2.")
 
@@ -94,14 +109,23 @@ def find_worst(
     stand_in = StandIn(guard, traits, own_seed, budget.upload)
     if substitute is not None and budget.upload:
         substitute = Behind(budget.upload, substitute)
-    tried = []
-    for ledger.attack, name in enumerate(ATTACKS, start=1):
-        ledger.tried = torch.zeros_like(ledger.tried)
+    tried, everything = labels.new_zeros(len(labels), len(ATTACKS), dtype=torch.bool), ledger.focus
+
+    def run(name: str, focus: Tensor) -> None:
+        ledger.attack, ledger.focus, ledger.tried = (
+            ATTACKS.index(name) + 1,
+            focus,
+            tried[:, ATTACKS.index(name)],
+        )
         if name in effort.attacks and budget.moves_pixels:
             for move in _moves(name, traits, effort, substitute):
                 move(ledger, stand_in)
-        tried.append(ledger.tried)
-    flags = ledger.unconverged, ledger.attacked, ledger.blind, torch.stack(tried, dim=1)
+
+    run("scout", everything)
+    for turn, wave in enumerate(waves(ledger)):
+        for name in ATTACKS[1:]:
+            run(name, wave if name not in _ON_EVERY_IMAGE else everything & (turn == 0))
+    flags = ledger.unconverged, ledger.attacked, ledger.blind, tried
     return Findings(budget.delivered(ledger.images), ledger.harm, ledger.found_by, *flags)
 
 
@@ -111,16 +135,23 @@ def _moves(name: str, traits: Traits, effort: Effort, substitute: nn.Module | No
         traits.gated,
         traits.purifier_gradient is not None,
     )
+    mixed = traits.companion is not None
     rival_step, rival_signed = (0.3, False) if gated else (2.0, True)
     # Small steps leave little noise for a detector to see, but make no headway against a random one.
     careful = 0.5 if traits.score_noise else 0.15
     ranks = range(1, min(effort.rivals, traits.classes - 1) + 1)
     moves: dict[str, list[tuple[bool, Move]]] = {
+        "scout": [(traits.trusted, Scout(steps, effort.rivals))],
         "joint": [
             (gated, Climb("joint", steps, 0.3, signed=False, textured=True)),
             (gated, Climb("joint", steps, careful, signed=False)),
         ],
         "pgd": [(True, Climb("label", steps, 1.0))],
+        "companion": [
+            (mixed, Climb("label", steps, 1.0, route="companion", alone=True)),
+            (mixed, Climb("label", steps, 1.0, alone=True)),
+            (mixed and gated, Climb("joint", steps, 0.5)),
+        ],
         "bpda": [(purified, Climb("joint", steps, 0.5, route="bpda"))],
         "selective": [(gated, Climb("selective", steps, careful))],
         "orthogonal": [(gated, Climb("orthogonal", steps, careful))],

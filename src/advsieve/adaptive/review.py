@@ -1,17 +1,18 @@
 """The checks, curves and controls that go with an audit's figures."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from advsieve.adaptive.checks import Evidence, attack_checks, guard_checks, study_checks
-from advsieve.adaptive.plan import ATTACKS, Adaptive, attackers_seed
-from advsieve.adaptive.standin import StandIn, label_margin
+from advsieve.adaptive.checks import Evidence, attack_checks, companion_check, guard_checks, study_checks
+from advsieve.adaptive.plan import ATTACKS, Adaptive, attackers_seed, find_worst
+from advsieve.adaptive.standin import StandIn
 from advsieve.adaptive.study import Study
-from advsieve.adaptive.traits import Traits
+from advsieve.adaptive.traits import Traits, unguarded
 from advsieve.guard.core import Guard
-from advsieve.ops.devices import in_batches
+from advsieve.ops.devices import batch_size_for, in_batches
 
 
 class Review(NamedTuple):
@@ -27,6 +28,7 @@ class Review(NamedTuple):
 
     def plain(self) -> dict[str, Any]:
         checks = [*guard_checks(self.traits), *attack_checks(self.evidence, self.attack)]
+        checks += [companion_check(self.evidence)] if self.traits.companion else []
         counts = self.evidence.found_by[self.evidence.harm > 0].bincount(minlength=len(ATTACKS) + 1).tolist()
         result: dict[str, Any] = {
             "found_by": {
@@ -50,5 +52,23 @@ class Review(NamedTuple):
 def stand_in_verdict(guard: Guard, traits: Traits, images: Tensor, labels: Tensor, seed: int) -> Tensor:
     """Which float images the attacker's stand-in takes for undetected errors."""
     stand_in = StandIn(guard, traits, attackers_seed(seed))
-    fooled = label_margin(in_batches(lambda batch: stand_in.logits(batch, "slip"), images), labels) > 0
+    size = batch_size_for(images)
+    batches = zip(images.split(size), labels.split(size), strict=True)
+    fooled = torch.cat([stand_in.fooling(*each, "slip") for each in batches]) > 0
     return fooled & (in_batches(stand_in.scores, images) <= guard.threshold)
+
+
+def companion_falls(
+    guard: Guard, traits: Traits, attack: Adaptive, images: Tensor, labels: Tensor, seed: int
+) -> Tensor:
+    """Which float images the companion gets wrong when it is attacked as a classifier of its own."""
+    if guard.companion is None or traits.companion is None:
+        return torch.zeros_like(labels, dtype=torch.bool)
+    alone = replace(traits, classifier=traits.companion).unguarded()
+    effort = replace(attack.effort, attacks=("scout", "pgd"))
+    return (
+        find_worst(
+            unguarded(guard.companion.network), alone, images, labels, attack.budget, effort, seed
+        ).harm
+        > 0
+    )

@@ -16,8 +16,8 @@ from advsieve.nets.adapter import margin_against
 from advsieve.ops.bpda import with_identity_gradient
 
 # "slip" goes past the detector to the classifier. The others are flagged on purpose, and go through
-# the purifier by its true gradient or as if it were the identity.
-Route = Literal["slip", "exact", "bpda"]
+# the purifier by its true gradient or as if it were the identity. "companion" is that network alone.
+Route = Literal["slip", "exact", "bpda", "companion"]
 
 _RANDOM_DRAWS = 8
 _DIFFERENCE_PAIRS = 8
@@ -31,10 +31,10 @@ def unit(directions: Tensor) -> Tensor:
     return directions / directions.square().mean((1, 2, 3), keepdim=True).sqrt().clamp(min=1e-12)
 
 
-def label_margin(logits: Tensor, labels: Tensor) -> Tensor:
-    """Above 0 where the label is wrong. It is in units of the logits' own spread."""
+def label_margin(logits: Tensor, labels: Tensor, lead: float = 0.0) -> Tensor:
+    """Above 0 where the label leads by less than `lead`. It is in units of the logits' own spread."""
     spread = logits.std(1, correction=0).clamp(min=1e-30) if logits.shape[1] > 2 else 1
-    return margin_against(logits, labels) / spread
+    return (margin_against(logits, labels) + lead) / spread
 
 
 class StandIn:
@@ -48,15 +48,36 @@ class StandIn:
         guard, images = self.guard, self.arrived(images)
         if route == "slip":
             return self.traits.classifier.logits(guard.classifier, images)
+        if route == "companion":
+            assert guard.companion is not None and self.traits.companion is not None
+            return self.traits.companion.logits(guard.companion.network, images)
         if guard.repair is not None and route == "exact":
             images = guard.repair(images)
         elif guard.repair is not None:
             with torch.no_grad():
                 purified = guard.repair(images.detach())
             images = with_identity_gradient(purified, images)
-        return self.traits.recovery.logits(
-            guard.classifier if guard.recovery is None else guard.recovery, images
-        )
+        return self.traits.recovery.logits(guard.labeller, images)
+
+    @property
+    def hardest(self) -> Route:
+        """The network that an attack must spend its budget on."""
+        return "slip" if self.guard.companion is None else "companion"
+
+    @property
+    def lead(self) -> float:
+        """By how much the label may lead in that network, and still lose."""
+        return 0.0 if self.guard.companion is None else self.guard.companion.lead
+
+    def fooling(self, images: Tensor, labels: Tensor, route: Route) -> Tensor:
+        """Above 0 where the guard's label by this route is wrong."""
+        fooled = label_margin(self.logits(images, route), labels)
+        if self.guard.companion is None:
+            return fooled
+        logits = self.logits(images, "companion")
+        sure = -label_margin(logits, logits.argmax(1), self.lead)
+        misled = torch.minimum(label_margin(logits, labels), sure)
+        return torch.maximum(torch.minimum(fooled, label_margin(logits, labels, self.lead)), misled)
 
     def climb_logits(
         self, images: Tensor, route: Route, loss: Callable[[Tensor], Tensor]

@@ -13,7 +13,8 @@ from advsieve.adaptive.blackbox import random_corners
 from advsieve.adaptive.plan import QUICK, WHITE_BOX, Adaptive, find_worst
 from advsieve.adaptive.traits import Traits, unguarded
 from advsieve.attacks.budget import Budget
-from advsieve.guard.core import Guard, Verdict
+from advsieve.guard.core import Guard
+from advsieve.guard.verdict import Verdict
 from advsieve.loops.store import Tensors
 from advsieve.metrics import Estimate, rate
 
@@ -111,7 +112,9 @@ class StudyPlan:
         budget = (
             Budget(budget.norm, trial.eps) if trial == self._unbounded() else replace(budget, eps=trial.eps)
         )
-        effort = replace(self.attack.effort, attacks=trial.attacks, steps=trial.steps)
+        scouting = ("scout",) * ("scout" in self.attack.effort.attacks)
+        effort = replace(self.attack.effort, attacks=(*scouting, *trial.attacks), steps=trial.steps)
+        effort = replace(effort, rivals=1) if trial.attacks == QUICK else effort
 
         def attacked(guard: Guard, traits: Traits) -> Verdict:
             worst = find_worst(guard, traits, images, labels, budget, effort, self.seed).images

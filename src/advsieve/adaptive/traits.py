@@ -11,9 +11,11 @@ from advsieve.adaptive.bpda import around_last_layer, logits_past_preprocessing
 from advsieve.attacks.base import are_probabilities, check_labels
 from advsieve.attacks.pgd import gradient_of
 from advsieve.detectors import Detector
-from advsieve.guard.core import Guard, Images, Verdict
+from advsieve.guard.core import Guard, Images
+from advsieve.guard.verdict import Verdict
 from advsieve.nets.adapter import logits_of
 from advsieve.nets.behaviour import class_count
+from advsieve.pictures.preprocessing import Preprocessing
 
 
 class NoDetector(Detector):
@@ -26,12 +28,12 @@ class NoDetector(Detector):
 class _Unguarded(Guard):
     def forward(self, images: Images) -> Verdict:
         """With no guard, nothing flags even logits that are not numbers. They are an error."""
-        verdict = super().forward(images)
-        return verdict._replace(flagged=torch.zeros_like(verdict.flagged))
+        (verdict := super().forward(images)).flagged.fill_(False)
+        return verdict
 
 
-def unguarded(classifier: nn.Module) -> Guard:
-    return _Unguarded(classifier, NoDetector(), 1.0)
+def unguarded(classifier: nn.Module, preprocessing: Preprocessing | None = None) -> Guard:
+    return _Unguarded(classifier, NoDetector(), 1.0, preprocessing=preprocessing)
 
 
 def surrogate_of(guard: Guard) -> Callable[[Tensor], Tensor]:
@@ -66,6 +68,7 @@ class Traits:
     purifier_random: bool
     score_spread: float  # between clean images
     score_noise: float  # the most that fresh randomness moved a score
+    companion: NetworkTraits | None = None
 
     @property
     def gated(self) -> bool:
@@ -73,7 +76,16 @@ class Traits:
 
     @property
     def random_labels(self) -> bool:
-        return self.classifier.random or self.recovery.random or self.purifier_random
+        return any(each.random for each in self.networks) or self.purifier_random
+
+    @property
+    def networks(self) -> list[NetworkTraits]:
+        return [each for each in (self.classifier, self.recovery, self.companion) if each]
+
+    @property
+    def trusted(self) -> bool:
+        """Whether a few gradient steps tell how near an image is to falling."""
+        return all(each.gradient and not each.random for each in self.networks)
 
     def unguarded(self) -> "Traits":
         """Those of the bare classifier."""
@@ -99,6 +111,7 @@ def probe(guard: Guard, images: Tensor, labels: Tensor) -> Traits:
         purifier is not None and _varies(purifier, images),
         float(first.std(correction=0)) or abs(guard.threshold) or 1.0,
         0.0 if torch.allclose(first, second) else float((first - second).abs().max()),
+        None if guard.companion is None else _network_traits(guard.companion.network, images),
     )
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +27,8 @@ class Attack(ABC):
     """
 
     budget: Budget
+    # What its attacker needs, for the report's ladder: "transfer", "queries" or "classifier".
+    rung: ClassVar[str] = "classifier"
 
     @abstractmethod
     def __call__(

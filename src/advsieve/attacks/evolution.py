@@ -29,6 +29,7 @@ class Evolution(Attack):
     success, or after `patience` generations with no gain.
     """
 
+    rung = "queries"
     population: int = 40
     generations: int = 10_000
     mutation: float = 1 / 255

@@ -23,6 +23,7 @@ class RayS(Attack):
     An image stops once the boundary is within the budget, which it then uses in full.
     """
 
+    rung = "queries"
     queries: int = 2000
     targeted: ClassVar[bool] = False
 

@@ -20,6 +20,7 @@ _DRAWN_AT_ONCE = 100
 class Square(Attack):
     """Stops at each image's first success."""
 
+    rung = "queries"
     queries: int = 2000
     targeted: bool = False
 

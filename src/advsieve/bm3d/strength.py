@@ -10,6 +10,7 @@ from torch import Tensor
 from advsieve.bm3d.profile import LAMBDA_PER_SIGMA
 from advsieve.errors import InputError
 from advsieve.ops.colour import to_opponent
+from advsieve.ops.crop import middle
 
 Strength = float | Sequence[float] | Sequence[Sequence[float]] | np.ndarray | Tensor
 
@@ -45,8 +46,7 @@ def estimate_sigma(images: Tensor) -> Tensor:
     """N×C noise levels of luminance and chroma, from scikit-image's wavelet estimator."""
     from skimage import restoration  # slow to import
 
-    top, left = (max(0, length - _ESTIMATE_SIDE) // 2 for length in images.shape[2:])
-    middles = images.detach()[..., top : top + _ESTIMATE_SIDE, left : left + _ESTIMATE_SIDE]
+    middles = middle(images.detach(), _ESTIMATE_SIDE)
     with warnings.catch_warnings():
         # It warns of narrow planes, and of flat ones, for which it gives NaN.
         warnings.simplefilter("ignore")

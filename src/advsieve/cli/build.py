@@ -29,6 +29,7 @@ METHODS = {
     "rays": "advsieve.attacks.rays.RayS",
     "transfer": "advsieve.training.transfer.Transfer",
     "evolution": "advsieve.attacks.evolution.Evolution",
+    "smallest": "advsieve.adaptive.smallest.SmallestAttack",
     "art": "advsieve.art.ArtAttack",
 }
 
@@ -111,7 +112,9 @@ def attack(settings: Settings, wanted: AttackSettings) -> Any:
     config = dict(wanted.model_extra or {})
     if (method := config.pop("method", "pgd")) not in METHODS:
         raise InputError(f"There is no attack method {method!r}. Choose from: {', '.join(METHODS)}.")
-    target = "advsieve.adaptive.plan.Adaptive" if wanted.knows == "guard" else METHODS[method]
+    target = METHODS[method]
+    if wanted.knows != "classifier" and method != "smallest":
+        target, config["knows"] = "advsieve.adaptive.plan.Adaptive", wanted.knows
     try:
         budget = threat(wanted.norm, usual if wanted.eps is None else wanted.eps, wanted.rounded, upload)
         return factory({"_target_": target} | config)(budget=budget)

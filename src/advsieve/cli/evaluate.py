@@ -111,7 +111,8 @@ def _saved_guard(settings: EvaluateSettings, classes: dict[str, Any]) -> Guard:
         dict.fromkeys(unused, "a trained guard brings its own classifier, and takes only the code of yours")
     )
     folder = settings.guard or latest_guard(dataset.name, settings.data_dir)
-    guard = saving.load(folder, own, **classes)
+    robust = own_classifier(given.name, given.model_extra) if (given := settings.companion) else None
+    guard = saving.load(folder, own, companion=robust, **classes)
     guard.provenance.findings["folder"] = str(folder)
     if dataset.part_of and guard.provenance.dataset == dataset.part_of:
         raise InputError(
@@ -130,8 +131,11 @@ def _refit(
         plan = FitPlan(detector, settings.linf, rate, attack=attack)
         fitted = fit(runtime, guard.classifier, None, plan, splits.defence.load(), splits.calibration.load())
         guard.detector, guard.threshold, guard.provenance.false_alarm = detector, fitted.threshold, plan.rate
+        guard.calibration = fitted.calibration
     elif rate:
-        guard.threshold = calibrate(runtime, guard.detector, splits.calibration.load(), rate)
+        guard.threshold, guard.calibration = calibrate(
+            runtime, guard.detector, splits.calibration.load(), rate
+        )
         guard.provenance.false_alarm = rate
     if "purifier" in wanted:
         # The recovery classifier was tuned to another purifier's images.

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from torch import nn
 
-from advsieve.adaptive.plan import Adaptive
 from advsieve.attacks.base import Attack
 from advsieve.cli import build, train
 from advsieve.cli.evaluate import open_guard, open_guard_splits, unused_settings
@@ -114,7 +113,7 @@ def _refuse_certification(settings: Settings) -> None:
 def _unaware(settings: Settings) -> Mapping[str, Attack]:
     _refuse_certification(settings)
     attacks = build.attacks(settings)
-    if adaptive := [name for name, each in attacks.items() if isinstance(each, Adaptive)]:
+    if adaptive := [name for name, each in attacks.items() if not isinstance(each, Attack)]:
         raise InputError(
             f"A paper's experiment does not run the audit. Drop it with '~suite.attacks.{adaptive[0]}', or "
             "evaluate a guard with suite=adaptive."

@@ -1,6 +1,7 @@
 """The classifier and the data that the settings name."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,9 +10,9 @@ from torch import nn
 
 from advsieve.cli.build import factory, instantiated
 from advsieve.cli.overrides import refuse_unused, typed
-from advsieve.cli.settings import ClassifierSettings, Settings
+from advsieve.cli.settings import ClassifierSettings, Settings, TrainSettings
 from advsieve.data.folder import PictureFolder, with_labels
-from advsieve.data.imagenet import imagenet_names
+from advsieve.data.imagenet import imagenet_classes, imagenet_names
 from advsieve.data.locate import reading
 from advsieve.data.source import Source
 from advsieve.data.splits import Splits, folder_splits, open_splits
@@ -22,9 +23,8 @@ from advsieve.guard.provenance import Provenance
 from advsieve.nets.adapter import predict
 from advsieve.nets.behaviour import class_count
 from advsieve.nets.checkpoints import load_weights
-from advsieve.nets.named import load_classifier, with_classes
-from advsieve.nets.pretrained import Normalised
-from advsieve.ops.devices import in_eval_mode
+from advsieve.nets.named import is_factory, load_classifier, with_classes
+from advsieve.nets.pretrained import Normalised, normalised
 from advsieve.pictures.choice import Size, choose_preprocessing, own_preprocessing
 from advsieve.pictures.preprocessing import Preprocessing
 from advsieve.training.fit import seeded
@@ -39,19 +39,37 @@ LABEL_MEND = (
 def open_classifier_and_data(settings: Settings) -> tuple[nn.Module, Splits, Preprocessing, Sequence[str]]:
     """The classifier before any training, then what `open_data` gives."""
     wanted, dataset = settings.classifier, settings.dataset
-    built_in = wanted.source is None and wanted.training and not wanted.finetune
+    built_in = wanted.source is None and wanted.training and "widths" in (wanted.model_extra or {})
     given = None if built_in else seeded(lambda: named_classifier(wanted), settings.seed)
     splits, preprocessing, names = open_data(settings, given, (dataset.defence, dataset.calibration))
     classes = dataset.classes or len(names)
+    if wanted.hardening and given is not None and not classes:
+        classes = class_count(given, preprocessing.shape)
     if wanted.recipe and not (len(splits.train) and classes):
         raise InputError(
             f"dataset={dataset.name} has no labelled images to train on. Use classifier=as_is, and name one."
         )
     if given is None:
         return _convnet(wanted, preprocessing.shape, classes, settings.seed), splits, preprocessing, names
-    if wanted.recipe and class_count(given, preprocessing.shape) != classes:
-        given = seeded(partial(with_classes, given, classes), settings.seed)
+    if wanted.recipe and (own := class_count(given, preprocessing.shape)) != classes:
+        # An ImageNet model knows these classes already, if they are named by its wnids.
+        known = imagenet_classes() if own == 1000 else {}
+        kept = [known[name] for name in names] if set(names) <= known.keys() else []
+        given = seeded(partial(with_classes, given, classes, kept), settings.seed)
     return given, splits, preprocessing, names
+
+
+def open_companion(settings: TrainSettings, shape: Sequence[int], classes: int) -> nn.Module | None:
+    """Before any training. None stands for a copy of the classifier, which may itself be still to train."""
+    wanted = settings.companion
+    assert wanted is not None
+    if wanted.source:
+        return seeded(lambda: named_classifier(wanted, "companion"), settings.seed)
+    if "widths" in (wanted.model_extra or {}):
+        return _convnet(wanted, shape, classes, settings.seed)
+    if wanted.weights:
+        raise InputError("Say which network companion.weights are for, with companion.name.")
+    return None
 
 
 def _convnet(wanted: ClassifierSettings, shape: Sequence[int], classes: int, seed: int) -> nn.Module:
@@ -67,31 +85,25 @@ def _convnet(wanted: ClassifierSettings, shape: Sequence[int], classes: int, see
     return network.eval()
 
 
-def own_arguments(wanted: ClassifierSettings) -> dict[str, Any]:
-    """A recipe's file also describes the built-in network, which is nothing to the user's own."""
-    built_in = ("widths", "contrast") if wanted.training else ()
+def own_arguments(wanted: ClassifierSettings, group: str = "classifier") -> dict[str, Any]:
+    """A recipe's file also describes the default network, which is nothing to the user's own."""
+    built_in: tuple[str, ...] = ("widths", "contrast", "whiten", "activation") if wanted.training else ()
+    built_in += ("zoom",) if typed(f"{group}.name") or typed(f"{group}._target_") else ()
     return {
         key: each
         for key, each in (wanted.model_extra or {}).items()
-        if key not in built_in or typed(f"classifier.{key}")
+        if key not in built_in or typed(f"{group}.{key}")
     }
 
 
-def named_classifier(wanted: ClassifierSettings) -> nn.Module:
+def named_classifier(wanted: ClassifierSettings, group: str = "classifier") -> nn.Module:
     if wanted.source is None:
         raise InputError(
             "Name the classifier: classifier.name=NAME for timm, torchvision/NAME, OWNER/NAME for Hugging "
             "Face, or module:factory for your own."
         )
-    network = load_classifier(wanted.source, wanted.weights, **instantiated(own_arguments(wanted)))
-    if not (wanted.mean or wanted.std):
-        return network
-    normalised = network if isinstance(network, Normalised) else Normalised(network)
-    normalised.normalise_by(
-        wanted.mean or normalised.mean.flatten().tolist(),
-        wanted.std or normalised.deviation.flatten().tolist(),
-    )
-    return in_eval_mode(normalised)
+    network = load_classifier(wanted.source, wanted.weights, **instantiated(own_arguments(wanted, group)))
+    return normalised(network, wanted.mean, wanted.std)
 
 
 def open_data(
@@ -102,17 +114,20 @@ def open_data(
     A `guard` that exists already has the last two.
     """
     dataset, made = settings.dataset, Provenance() if guard is None else guard.provenance
-    training = guard is None and settings.classifier.recipe is not None
-    own_names = classifier.class_names if isinstance(classifier, Normalised) and not training else ()
+    fresh = guard is None and settings.classifier.recipe is not None
+    own_names = classifier.class_names if isinstance(classifier, Normalised) and not fresh else ()
     names, network = (
         dataset.class_names or made.class_names or own_names,
         nn.Identity() if classifier is None else classifier,
     )
     if dataset.name == "folder":
-        return _open_folder(settings, network, sizes, guard, names, training)
+        return _open_folder(settings, network, sizes, guard, names, fresh)
     if dataset.name in PHOTO_SETS:
         preprocessing = _preprocessing(settings, network, set(), guard)
         splits = open_splits(dataset.name, settings.data_dir, sizes[0], sizes[1], preprocessing)
+        if dataset.name == "imagenet" and (fresh or _mixes(settings)):
+            rows, half = range(len(test := splits.test)), len(splits.test) // 2
+            splits = replace(splits, train=test.select(rows[half:]), test=test.select(rows[:half]))
     else:
         splits = open_splits(dataset.name, settings.data_dir, sizes[0], sizes[1])
         shape = tuple(splits.test.read([0]).shape[1:])
@@ -123,13 +138,17 @@ def open_data(
     return splits, preprocessing, names or splits.test.class_names
 
 
+def _mixes(settings: Settings) -> bool:
+    return isinstance(settings, TrainSettings) and settings.trains_companion
+
+
 def _open_folder(
     settings: Settings,
     classifier: nn.Module,
     sizes: Sequence[int],
     guard: Guard | None,
     names: Sequence[str],
-    training: bool,
+    fresh: bool,
 ) -> tuple[Splits, Preprocessing, Sequence[str]]:
     dataset = settings.dataset
     if settings.data_dir is None or not settings.data_dir.exists():
@@ -137,7 +156,7 @@ def _open_folder(
     with reading("the pictures", settings.data_dir):
         folder = PictureFolder(settings.data_dir)
         preprocessing = _preprocessing(settings, classifier, folder.shapes(), guard)
-        classes = None if training else class_count(classifier, preprocessing.shape)
+        classes = None if fresh else class_count(classifier, preprocessing.shape)
         source, seen = folder.source(preprocessing, set(guard.provenance.fitted_on if guard else ()))
     if classes and len(dataset.class_names) not in (0, classes):
         raise InputError(
@@ -145,12 +164,23 @@ def _open_folder(
             "classes. List them all, in its order."
         )
     if dataset.labelled:
-        source = with_labels(source, classes, names, lambda images: predict(classifier, images / 255))
+        label = partial(with_labels, source, classify=lambda images: predict(classifier, images / 255))
+        source = label(classes, names)
+        # A trained network that is trained further keeps the order of its own classes.
+        if fresh and ((wanted := settings.classifier).weights or is_factory(wanted.source)):
+            own = class_count(classifier, preprocessing.shape)
+            if wanted.hardening or own == len(source.class_names):
+                with suppress(InputError):
+                    source = label(own, names)
     names = source.class_names or names
     if not names and classes == 1000 and own_preprocessing(classifier):
         names = imagenet_names()
     fewest = images_needed(settings.false_alarm or DEFAULT_FALSE_ALARM)
-    return folder_splits(source, seen, sizes[0], sizes[1], fewest, training), preprocessing, names
+    return (
+        folder_splits(source, seen, sizes[0], sizes[1], fewest, fresh or _mixes(settings)),
+        preprocessing,
+        names,
+    )
 
 
 def _preprocessing(

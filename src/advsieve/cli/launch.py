@@ -27,7 +27,7 @@ from advsieve.guard.manifest import read_manifest
 CONFIG = "advsieve.conf"
 # Either command runs these. The NSS paper's has networks to train, and the others do not.
 _STUDIES = {"nss_paper": "train", "shuffle_paper": "evaluate", "leaderboard": "evaluate"}
-_PATH_KEYS = ("data_dir", "output_dir", "guard", "classifier.weights")
+_PATH_KEYS = ("data_dir", "output_dir", "guard", "classifier.weights", "companion.weights")
 
 
 def run_with_hydra(command: str, arguments: list[str]) -> None:
@@ -43,6 +43,7 @@ def run_with_hydra(command: str, arguments: list[str]) -> None:
     arguments = [_quoted_if_path(argument, sweeping) for argument in arguments]
     if command == "evaluate" and not sweeping:
         arguments = _dataset_of_guard(arguments) + arguments
+    arguments = _recipes_for_given(arguments) + arguments
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config-dir", "-cd", type=Path)
     own, settings = parser.parse_known_args(arguments)
@@ -92,6 +93,14 @@ def _quoted_if_path(argument: str, sweeping: bool) -> str:
 
 def _quoted(path: Path) -> str:
     return "'" + re.sub(r"(\\*)('|$)", lambda match: match[1] * 2 + (match[2] and "\\'"), str(path)) + "'"
+
+
+def _recipes_for_given(arguments: list[str]) -> list[str]:
+    """A trained network is hardened gently, whatever recipe the data set has for its own."""
+    keys = {argument.partition("=")[0] for argument in arguments}
+    named = keys & {"classifier.name", "classifier._target_"}
+    gentle = named and "experiment=hardened" in arguments and "classifier" not in keys
+    return ["classifier=finetune"] if gentle else []
 
 
 def _dataset_of_guard(arguments: list[str]) -> list[str]:

@@ -19,12 +19,44 @@ _SCAN_STATUS = (
     "exit status: 0 nothing was flagged, 1 something was, 2 the command failed, 3 a file was not judged"
 )
 
+_AUDIT_STATUS = (
+    "exit status: 0 done, 1 above --fail-above or a failed check could hide errors, 2 the command failed"
+)
+
 
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
         prog="advsieve", description="Catch adversarial images, repair them, and measure how well that works."
     )
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    audit = commands.add_parser("audit", help="say how vulnerable a model or guard is", epilog=_AUDIT_STATUS)
+    audit.add_argument("--guard", type=Path, metavar="DIR")
+    audit.add_argument("--weights", type=Path, metavar="FILE", help="for --classifier")
+    audit.add_argument("--eps", metavar="E", help="the budget (default: the guard's own, or 8/255)")
+    audit.add_argument("--norm", choices=["linf", "l2"], default="linf")
+    audit.add_argument(
+        "--fail-above", metavar="RATE", help="the most undetected errors to allow, such as 0.1"
+    )
+    audit.add_argument(
+        "--output", type=Path, metavar="DIR", help="for the report (default: in outputs/audit)"
+    )
+    audit.add_argument(
+        "--limit", type=int, metavar="N", help="pictures (default: 100 photos, or 1,000 small ones)"
+    )
+    audit.add_argument(
+        "--queries", type=int, metavar="N", help="for each image (default: 50, or 1,000 if small)"
+    )
+    audit.add_argument("--substitute", metavar="NAME", help="another network, to transfer attacks from")
+    audit.add_argument(
+        "--unlabelled", action="store_true", help="let the model's labels stand in for the folders"
+    )
+    audit.add_argument("--class-names", nargs="+", metavar="NAME", help="all of them, in the model's order")
+    audit.add_argument("--size", type=int, help="of the crop that your own model takes")
+    audit.add_argument("--resize", metavar="SIDE", help="the short side before that crop, or stretch")
+    for key in ("mean", "std"):
+        audit.add_argument(
+            f"--{key}", type=float, nargs="+", help="if your own model expects normalised images"
+        )
     commands.add_parser("train", help="fit and save a guard; takes KEY=VALUE settings")
     commands.add_parser("evaluate", help="attack a guard and report how it does; takes KEY=VALUE settings")
 
@@ -39,11 +71,24 @@ def parser() -> argparse.ArgumentParser:
     strength.add_argument(
         "--sigma", default="auto", metavar="S", help="the noise level, such as 10/255 (default: auto)"
     )
-    for each in (scan, purify):
+    calibrate = commands.add_parser("calibrate", help="set a guard's false-alarm rate from clean pictures")
+    calibrate.add_argument("--false-alarm", default="0.02", metavar="RATE", help="(default: 0.02)")
+    export = commands.add_parser("export", help="write a guard's label, score and flag as an ONNX model")
+    for each, kind in ((calibrate, "DIR"), (export, "FILE")):
+        each.add_argument("--guard", type=Path, required=True, metavar="DIR")
+        each.add_argument("--output", type=Path, required=True, metavar=kind)
+    for each in (audit, scan, purify, calibrate):
         each.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="pictures, or folders of them")
-        each.add_argument(
-            "--classifier", metavar="MODULE:FACTORY", help="makes your own network, if the guard has one"
-        )
+    audit.add_argument(
+        "--classifier", metavar="NAME", help="a timm, torchvision or Hugging Face model, or MODULE:FACTORY"
+    )
+    for each in (audit, scan, purify, calibrate, export):
+        for network in ("classifier", "companion")[each is audit :]:
+            each.add_argument(
+                f"--{network}",
+                metavar="MODULE:FACTORY",
+                help=f"makes your own {network}, if the guard has one",
+            )
         for part in ("detector", "purifier"):
             each.add_argument(
                 f"--{part}", metavar="MODULE:CLASS", help=f"your own {part}, if the guard has one"

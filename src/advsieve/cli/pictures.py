@@ -1,9 +1,10 @@
-"""What `scan` and `purify` share: the files that the arguments name, and the guard."""
+"""What the commands on pictures share: the files that the arguments name, and the guard."""
 
 import os
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from fractions import Fraction
 from pathlib import Path
 
 import torch
@@ -50,7 +51,10 @@ def find_files(paths: Sequence[Path], own: Path | None = None) -> dict[Path, Pat
 def open_guard(options: Namespace) -> Guard:
     classes = {key: imported(name) for key in ("detector", "purifier") if (name := getattr(options, key))}
     # Without a warm-up, which a command that may flag nothing would only wait for.
-    guard = load(options.guard, own_classifier(options.classifier) if options.classifier else None, **classes)
+    networks = {
+        key: own_classifier(name) for key in ("classifier", "companion") if (name := getattr(options, key))
+    }
+    guard = load(options.guard, **networks, **classes)
     if unused := classes.keys() - own_parts(guard).keys():
         raise InputError(
             f"--{min(unused)} would have no effect: this guard has none of your own. Leave it out."
@@ -67,3 +71,13 @@ def progress(count: int) -> tqdm:
 def printable(text: object) -> str:
     """A file's name must not be able to steer the terminal."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))
+
+
+def number(text: str, option: str) -> float:
+    """Such as 0.02, 8/255 or 2%."""
+    try:
+        return float(Fraction(text.replace(" ", "").removesuffix("%")) / (100 if text.endswith("%") else 1))
+    except (ValueError, ZeroDivisionError, OverflowError):
+        raise InputError(
+            f"{option} must be a number or a fraction, such as 0.02 or 8/255, not {text!r}."
+        ) from None

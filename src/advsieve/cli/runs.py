@@ -52,7 +52,9 @@ def save_run(manifest: dict[str, Any], weights: bytes, folder: Path, settings: T
                 shutil.copy2(folder / _RECORD, kept)
             print(f"The guard that was there is kept in {kept}")
     record = {
-        key: value for key, value in manifest["about"].items() if key not in ("fitted_on", "class_names")
+        key: value
+        for key, value in manifest["about"].items()
+        if key not in ("fitted_on", "calibrated_on", "class_names")
     }
     write_atomically(
         folder / _RECORD, json.dumps(record | {"settings": essential(settings)}, indent=2) + "\n"

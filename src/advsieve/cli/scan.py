@@ -9,16 +9,21 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
 
 from advsieve.cli.pictures import UNREADABLE, find_files, open_guard, printable, progress
 from advsieve.errors import InputError
 from advsieve.files import replacing
-from advsieve.guard.core import Guard, Judgement
+from advsieve.guard.core import Guard
+from advsieve.guard.verdict import Judgement
+from advsieve.metrics import rate
 from advsieve.nets.adapter import NO_LABEL
 from advsieve.pictures.views import Views, in_groups, views_of
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", " ")
+_LINE = "{:10} {:>8} {:>5}  {:20.20} {:>6} {:>5}  {:14.14} {}"
 
 
 class Row(NamedTuple):
@@ -30,6 +35,9 @@ class Row(NamedTuple):
     resized: bool | None = None
     error: str = ""
     reason: str = ""
+    p_value: float | None = None
+    classifier_label: int | None = None
+    evidence: str = ""
 
 
 def run(options: Namespace) -> int:
@@ -38,7 +46,7 @@ def run(options: Namespace) -> int:
     paths, guard = list(find_files(options.paths, options.output)), open_guard(options)
     counts: Counter[str] = Counter()
     with _writer(options.output) as write, progress(len(paths)) as bar:
-        print(f"{'verdict':10} {'score':>8} {'label':>5}  {'class':20} file")
+        print(_LINE.format("verdict", "score", "label", "class", "p", "bare", "evidence", "file"))
         for rows in scan(guard, paths):
             write(rows)
             bar.write("\n".join(map(_line, rows)), sys.stdout)
@@ -49,7 +57,21 @@ def run(options: Namespace) -> int:
     )
     if counts["resized"]:
         print(f"{counts['resized']:,} were {guard.preprocessing}.", file=sys.stderr)
+    if excess := _excess(counts["flagged"], len(paths) - counts["error"], guard.provenance.false_alarm):
+        print(excess, file=sys.stderr)
     return UNREADABLE if counts["error"] else int(counts["flagged"] > 0)
+
+
+def _excess(flagged: int, judged: int, false_alarm: float | None) -> str | None:
+    """A threshold is itself an estimate, so only well over twice the rate counts."""
+    share = rate(torch.arange(judged) < flagged)
+    if false_alarm is None or flagged < 3 or (share.low or 0) <= 2 * false_alarm:
+        return None
+    return (
+        f"That is {share.value:.0%}, far more than the {100 * false_alarm:g}% false alarms that the guard "
+        "was set for. Either these are attacked, or they are unlike its clean pictures; for that, see "
+        "advsieve calibrate."
+    )
 
 
 def scan(guard: Guard, paths: Sequence[Path]) -> Iterator[list[Row]]:
@@ -64,20 +86,12 @@ def scan(guard: Guard, paths: Sequence[Path]) -> Iterator[list[Row]]:
             if isinstance(found, str) or isinstance(views, str):
                 rows.append(Row(file, error=str(found)))
                 continue
-            label, score, flagged, reason = found
+            label = found.label
             name = "" if label == NO_LABEL else str(names[label] if label < len(names) else label)
-            rows.append(
-                Row(
-                    file,
-                    label,
-                    name,
-                    None if math.isnan(score) else score,
-                    flagged,
-                    views.resized,
-                    "",
-                    reason,
-                )
-            )
+            numbers: dict[str, Any] = {
+                key: None for key in ("score", "p_value") if math.isnan(getattr(found, key))
+            }
+            rows.append(Row(file, class_name=name, resized=views.resized, **found._asdict() | numbers))
         yield rows
 
 
@@ -101,10 +115,14 @@ def _judged(guard: Guard, pictures: list[Views]) -> list[Judgement | str]:
 def _line(row: Row) -> str:
     if row.error:
         text = row.error if row.file in row.error else f"{row.file}: {row.error}"
-        return f"{'unreadable':47} {printable(text)}"
+        return f"{'unreadable':76} {printable(text)}"
     verdict, name = "FLAGGED" if row.flagged else "passed", printable(row.class_name)
-    score, reason = math.nan if row.score is None else row.score, f"  ({row.reason})" * bool(row.reason)
-    return f"{verdict:10} {score:8.3f} {row.label:5}  {name:20.20} {printable(row.file)}{reason}"
+    score, p_value = (
+        "nan" if row.score is None else f"{row.score:.3f}",
+        f"{row.p_value:.4f}" if row.p_value else "",
+    )
+    file = printable(row.file) + f"  ({row.reason})" * bool(row.reason)
+    return _LINE.format(verdict, score, row.label, name, p_value, row.classifier_label, row.evidence, file)
 
 
 @contextmanager

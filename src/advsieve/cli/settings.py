@@ -143,7 +143,7 @@ class AttackSettings(Section):
     """Other keys are the attack's own. With no `eps`, the budget is `eps_scale` times the run's."""
 
     model_config = ConfigDict(extra="allow")
-    knows: Literal["classifier", "guard"] = "classifier"
+    knows: Literal["classifier", "queries", "recipe", "guard"] = "classifier"
     norm: Literal["linf", "l2", "l1"] = "linf"
     eps: Number | None = None
     eps_scale: Annotated[Number, Field(ge=0)] = 1
@@ -184,6 +184,13 @@ class ClassifierSettings(Section):
     @property
     def recipe(self) -> Recipe | None:
         return self.training if self.finetune or self.weights is None else None
+
+
+class OwnNetwork(Section):
+    """A `module:factory`. Other keys are its arguments."""
+
+    model_config = ConfigDict(extra="allow")
+    name: str
 
 
 class Settings(Section):
@@ -229,12 +236,20 @@ class Settings(Section):
 
 class TrainSettings(Settings):
     overwrite: bool
+    companion: ClassifierSettings | None = None
+    give_up: Number | None = None
     smoothing: SmoothingPlan | None = None
     nss_paper: dict[str, Any] | None = None
+
+    @property
+    def trains_companion(self) -> bool:
+        wanted = self.companion
+        return bool(wanted and wanted.training and (wanted.finetune or not (wanted.source or wanted.weights)))
 
 
 class EvaluateSettings(Settings):
     guard: UserPath | None
+    companion: OwnNetwork | None = None
     limit: PositiveInt | None
     shuffle_paper: dict[str, Any] | None = None
     leaderboard: dict[str, Any] | None = None

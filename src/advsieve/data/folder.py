@@ -14,7 +14,7 @@ from torch import Tensor
 from advsieve.data.imagenet import imagenet_classes
 from advsieve.data.pictures import preprocessed
 from advsieve.data.source import UNLABELLED, Source
-from advsieve.data.tree import FileTree
+from advsieve.data.tree import PICTURES, FileTree
 from advsieve.errors import InputError
 from advsieve.images import mark_of
 from advsieve.pictures.decode import NotAPicture, main_frame, shape_of
@@ -32,7 +32,10 @@ class Order(NamedTuple):
 
 class PictureFolder:
     def __init__(self, path: Path) -> None:
-        self.tree, self.names = (tree := FileTree(path)), tree.pictures()
+        """`path` may also be an archive, or one picture."""
+        single = path.is_file() and path.suffix.lower() in (*PICTURES, "")
+        tree = FileTree(path.parent, path.name) if single else FileTree(path)
+        self.tree, self.names = tree, tree.pictures()
         # Uploads are often stored under a bare number or hash.
         bare = [name for name in tree.names if not PurePosixPath(name).suffix]
         for row, name, content in tree.read(bare):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import groupby, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -48,6 +48,17 @@ class Source:
         if len(images) != len(labels):
             raise ValueError(f"{len(images)} images have {len(labels)} labels")
         return cls.numbered(prefix, labels, lambda positions: torch.from_numpy(images[positions]))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Source"]) -> "Source":
+        places = [(part, at) for part in parts for at in range(len(part))]
+
+        def read(rows: list[int]) -> Tensor:
+            runs = groupby(map(places.__getitem__, rows), lambda place: id(place[0]))
+            return torch.cat([run[0][0].read([at for _, at in run]) for run in ([*each] for _, each in runs)])
+
+        names, labels = [name for part in parts for name in part.names], [part.labels for part in parts]
+        return cls(names, torch.cat(labels), read, parts[0].class_names)
 
     def __len__(self) -> int:
         return len(self.names)

@@ -68,11 +68,12 @@ def files_under(top: Path, hidden: bool = False) -> Iterator[str]:
 class FileTree:
     """`names` holds the sorted relative paths of the files, less hidden ones."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, only: str | None = None) -> None:
+        """`only` is the one file of a folder to take."""
         self.path = path
         self._members: dict[str, tarfile.TarInfo] = {}
         if path.is_dir():
-            names = list(files_under(path))
+            names = [only] if only else list(files_under(path))
         elif path.suffix.lower() == ".zip":
             with zipfile.ZipFile(path) as archive:
                 entries = [entry for entry in archive.infolist() if not entry.is_dir()]

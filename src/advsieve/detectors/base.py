@@ -29,6 +29,13 @@ class Detector(Part, ABC):
     lessons: int | None = None  # how many attacks of those to make; None chooses by image size
     highest_score: ClassVar[float | None] = None  # for a score that has an upper bound
     passes: int = 1  # through the classifier, that its surrogate's gradient keeps in memory
+    traceable: ClassVar[bool] = False  # whether torch.export can follow `explained`
+    spares_harmless: ClassVar[bool] = False  # whether its threshold allows for harmless changes too
+
+    @property
+    def evidence(self) -> Sequence[str]:
+        """The names of what its score rests on."""
+        return [type(self).__name__]
 
     @property
     def learns_from_attacks(self) -> bool:
@@ -71,6 +78,11 @@ class Detector(Part, ABC):
     def score_given(self, images: Tensor, logits: Tensor) -> Tensor:
         """`score` of float images, with their logits from the classifier that it watches, to spare a pass."""
         return self.score(images)
+
+    def explained(self, images: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """`score_given`, and the place in `evidence` of what raised each score most."""
+        scores = self.score_given(images, logits)
+        return scores, torch.zeros_like(scores, dtype=torch.long)
 
     def surrogate(self, images: Tensor) -> Tensor:
         """A stand-in for `score`, on the same scale, that has gradients. Adaptive attacks climb it."""

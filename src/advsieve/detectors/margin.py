@@ -4,6 +4,7 @@ from torch import Tensor
 
 from advsieve.detectors.base import ClassifierDetector
 from advsieve.images import as_images
+from advsieve.nets.adapter import lead_in
 
 
 class MarginDetector(ClassifierDetector):
@@ -13,10 +14,10 @@ class MarginDetector(ClassifierDetector):
     pushed far past a boundary, so most of its errors fall where it hesitates.
     """
 
-    highest_score = 0.0
+    highest_score, traceable = 0.0, True
 
     def score(self, images: Tensor) -> Tensor:
         return self.score_given(images, self.logits(as_images(images)))
 
     def score_given(self, images: Tensor, logits: Tensor) -> Tensor:
-        return logits.topk(2).values.diff()[:, 0]
+        return -lead_in(logits)

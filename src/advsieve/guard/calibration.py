@@ -1,13 +1,16 @@
-"""Thresholds with a stated false-alarm rate."""
+"""Thresholds with a stated false-alarm rate, and p-values."""
 
 import math
 from fractions import Fraction
 
+import torch
 from torch import Tensor
 
 from advsieve.errors import InputError, check_rate
 
 DEFAULT_FALSE_ALARM = 0.02
+# After a harmless change, false alarms may rise to this many times the rate.
+_CHANGED_RATE = 2.5
 
 
 def _rate(false_alarm: float) -> Fraction:
@@ -19,11 +22,12 @@ def images_needed(false_alarm: float) -> int:
     return math.ceil(1 / _rate(false_alarm)) - 1
 
 
-def check_calibration_size(count: int, false_alarm: float) -> None:
+def check_calibration_size(count: int, false_alarm: float, left_out: int = 0) -> None:
+    aside = f", besides {left_out} that repeat others or taught the guard" * bool(left_out)
     if count < images_needed(false_alarm):
         raise InputError(
             f"false_alarm={false_alarm:g} needs at least {images_needed(false_alarm)} clean calibration "
-            f"images, and there are {count}. Give more images, or raise false_alarm."
+            f"images, and there are {count}{aside}. Give more images, or raise false_alarm."
         )
 
 
@@ -48,3 +52,23 @@ def check_can_flag(clean_scores: Tensor, false_alarm: float, highest: float) -> 
         f"At false_alarm={false_alarm:g} this detector would flag nothing: {tied} of {count} clean images "
         f"get its highest score. {mend} another detector."
     )
+
+
+class Calibration:
+    """K×N scores of held-out clean images: as they are, and then after each harmless change, if any."""
+
+    def __init__(self, scores: Tensor) -> None:
+        self.scores = scores.detach().cpu().double().sort(1).values
+
+    def threshold(self, false_alarm: float) -> float:
+        allowed = _CHANGED_RATE * false_alarm
+        changed = [conformal_threshold(each, allowed) for each in self.scores[1:] if allowed < 1]
+        return max([conformal_threshold(self.scores[0], false_alarm), *changed])
+
+    def p_values(self, scores: Tensor) -> Tensor:
+        """The lowest rates whose thresholds would flag these scores: (1 + those as high) / (n + 1)."""
+        rows, count = self.scores.shape
+        wanted = torch.where(scores.isfinite(), scores, torch.inf).cpu().double().repeat(rows, 1)
+        shares = (count + 1 - torch.searchsorted(self.scores, wanted)).double() / (count + 1)
+        shares[1:] /= _CHANGED_RATE
+        return shares.amax(0).float().to(scores.device)

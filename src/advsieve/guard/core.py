@@ -1,22 +1,31 @@
 """The one object that is both measured and deployed."""
 
 import copy
+import dataclasses
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby, islice
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from advsieve.detectors.base import Detector, above
+from advsieve.detectors.base import ClassifierDetector, Detector, above
 from advsieve.errors import InputError
+from advsieve.guard.calibration import (
+    DEFAULT_FALSE_ALARM,
+    Calibration,
+    check_calibration_size,
+    check_can_flag,
+)
+from advsieve.guard.companion import Companion
 from advsieve.guard.manifest import write
 from advsieve.guard.provenance import Provenance
-from advsieve.images import as_images
+from advsieve.guard.verdict import Flags, Judgement, Verdict, merged
+from advsieve.images import as_images, in_range, mark_of
 from advsieve.nets.adapter import NO_LABEL, labels_in, logits_in_batches, predict
 from advsieve.nets.behaviour import probe_images
 from advsieve.ops.devices import Network, device_of, evaluating
@@ -34,29 +43,11 @@ _PIXELS_AT_ONCE = 2**20
 Images = Tensor | Iterable[Picture]
 
 
-class Verdict(NamedTuple):
-    label: Tensor
-    score: Tensor
-    flagged: Tensor
-
-    def undetected_errors(self, labels: Tensor) -> Tensor:
-        """Where the label is wrong and the image is not flagged."""
-        return (self.label != labels) & ~self.flagged
-
-
-class Judgement(NamedTuple):
-    """A picture's verdict. `reason` says why it is flagged, unless that is its own score."""
-
-    label: int
-    score: float
-    flagged: bool
-    reason: str
-
-
 class Guard(nn.Module):
     """Flags images that score above `threshold`, and those whose score or logits are not numbers. With a
     purifier, flagged images are purified and then labelled by the recovery classifier, or by the classifier
-    if there is none.
+    if there is none. A `companion` gives the label wherever it is sure and, with no purifier, wherever an
+    image is flagged.
 
     `image_shape` is the C×H×W that the threshold holds for, `preprocessing` says how a picture gets there,
     and `provenance` how the guard was made. A `noise_tuned` copy of the classifier serves `certify` alone.
@@ -73,6 +64,8 @@ class Guard(nn.Module):
         provenance: Provenance | None = None,
         preprocessing: Preprocessing | None = None,
         noise_tuned: nn.Module | None = None,
+        companion: Companion | None = None,
+        calibration: Calibration | None = None,
     ) -> None:
         super().__init__()
         if math.isnan(threshold):
@@ -81,6 +74,7 @@ class Guard(nn.Module):
             )
         self.classifier, self.detector, self.threshold = classifier, detector, threshold
         self.purifier, self.recovery, self.noise_tuned = purifier, recovery, noise_tuned
+        self.companion, self.calibration = companion, calibration
         image_shape = image_shape or (preprocessing.shape if preprocessing else None)
         self.image_shape = None if image_shape is None else tuple(image_shape)
         self.provenance = provenance or Provenance()
@@ -101,6 +95,8 @@ class Guard(nn.Module):
         detector: str | Detector = "fused",
         repair: bool = True,
         purifier: Purifier | None = None,
+        companion: nn.Module | str | None = None,
+        give_up: float | None = None,
         seed: int = 0,
         progress: bool = True,
     ) -> "Guard":
@@ -112,6 +108,9 @@ class Guard(nn.Module):
         Half of the images set the threshold for `false_alarm` (0.02 by default; ShuffleDetect's default
         is its paper's rule). The rest teach the detector and, if `repair`, the purifier and recovery
         classifier. The classifier is left as it was.
+
+        A robust `companion`, such as one from `harden`, decides wherever it is sure. That is as often as
+        costs `give_up` (0.07) of the accuracy on these images, so it must not have been trained on them.
         """
         from advsieve.api import fit_guard  # Lightning is slow to import
 
@@ -119,7 +118,8 @@ class Guard(nn.Module):
             raise InputError("A purifier has no effect with repair=False. Give only one of the two.")
         steps = {"size": size, "resize": resize, "interpolation": interpolation}
         parts = detector, (purifier or DEFAULT_PURIFIER()) if repair else None
-        return fit_guard(classifier, images, labels, eps, false_alarm, *parts, steps, seed, progress)
+        mix = companion, give_up
+        return fit_guard(classifier, images, labels, eps, false_alarm, *parts, *mix, steps, seed, progress)
 
     @classmethod
     def load(
@@ -129,13 +129,14 @@ class Guard(nn.Module):
         *,
         detector: Any = None,
         purifier: Any = None,
+        companion: nn.Module | None = None,
     ) -> "Guard":
         """Read a saved guard, which holds no code. For a network of your own pass `classifier`: a copy gets
-        the saved weights. For a `detector` or `purifier` of your own, pass its class.
+        the saved weights. So with a `companion`. For a `detector` or `purifier` of your own, pass its class.
         """
         from advsieve.guard.saving import load
 
-        (guard := load(folder, classifier, detector, purifier)).warm_up()
+        (guard := load(folder, classifier, detector, purifier, companion)).warm_up()
         return guard
 
     def save(self, folder: str | Path) -> None:
@@ -151,35 +152,83 @@ class Guard(nn.Module):
 
     @torch.no_grad()
     def forward(self, images: Images) -> Verdict:
+        if torch.compiler.is_compiling():
+            return self._traced(images)
         if not isinstance(images, Tensor):
-            return self._verdict_on_pictures(images)
-        verdicts = []
+            views = (views_of(picture, self.preprocessing, name) for picture, name in named(images))
+            groups: Iterable[list[Views]] = in_groups(views)
+            return Verdict.from_rows([row for group in groups for row in self.judge(group)])
         with evaluating(self):
-            for batch in filter(len, self._batches(images)):
-                logits = logits_in_batches(self.classifier, batch)
-                watches = getattr(self.detector, "classifier", None) is self.classifier and isinstance(
-                    self.detector, Detector
-                )
-                score = self.detector.score_given(batch, logits) if watches else self.detector.score(batch)
-                label, flagged = labels_in(logits), above(score, self.threshold)
-                if (unjudged := (label == NO_LABEL) & ~flagged).any():
-                    score, flagged = torch.where(unjudged, torch.nan, score), flagged | unjudged
-                label[flagged] = self.recover(batch[flagged])
-                verdicts.append((label, score, flagged))
-        columns = zip(*(verdicts or [self._verdict_on_pictures([])]), strict=True)
-        return Verdict(*(torch.cat(column).to(images.device) for column in columns))
+            found = [
+                self._repaired(each, *self._assessed(each)) for each in self._batches(images) if len(each)
+            ]
+        columns = (torch.cat(column).to(images.device) for column in zip(*found, strict=True))
+        return self._verdict(*columns) if found else Verdict.from_rows([])
+
+    def _assessed(self, images: Tensor) -> tuple[Tensor, ...]:
+        """The label before any repair, the score, the flag, the bare label and the evidence's number."""
+        logits, detector = logits_in_batches(self.classifier, images), self.detector
+        # torch.export wraps each module anew, but leaves its attributes as they are.
+        if isinstance(detector, ClassifierDetector) and vars(detector.classifier) is vars(self.classifier):
+            score, evidence = detector.explained(images, logits)
+        else:
+            score, evidence = detector.score(images), torch.zeros_like(logits[:, 0], dtype=torch.long)
+        label = bare = labels_in(logits)
+        flagged, unjudged = above(score, self.threshold), bare == NO_LABEL
+        if self.companion is not None:
+            own, sure = self.companion(images)
+            label, unjudged = torch.where(sure, own, bare), unjudged | (own == NO_LABEL)
+        return label, torch.where(unjudged & ~flagged, torch.nan, score), flagged | unjudged, bare, evidence
+
+    def _repaired(
+        self, images: Tensor, label: Tensor, score: Tensor, flagged: Tensor, *rest: Tensor
+    ) -> tuple[Tensor, ...]:
+        if any(each is not None for each in (self.purifier, self.recovery, self.companion)):
+            label = label.index_put((flagged,), self.recover(images[flagged]))
+        return label, score, flagged, *rest
+
+    def _verdict(
+        self, label: Tensor, score: Tensor, flagged: Tensor, bare: Tensor, evidence: Tensor
+    ) -> Verdict:
+        names = getattr(self.detector, "evidence", [type(self.detector).__name__])
+        p_value = self.calibration.p_values(score) if self.calibration else torch.full_like(score, math.nan)
+        return Verdict(label, score, flagged).explained(
+            p_value, bare, [names[at] for at in evidence.tolist()]
+        )
+
+    def _traced(self, images: Any) -> Any:
+        """Repair is no graph: `torch.export` leaves it out, and `torch.compile` runs it afterwards."""
+        if torch.compiler.is_exporting():
+            self.check_traceable()
+            self.check_shape(images)
+            label, score, flagged, _, _ = self._assessed(as_images(images))
+            # A graph cannot refuse bad input, so it flags it.
+            valid = in_range(images)
+            return Flags(label, torch.where(valid, score, torch.nan), flagged | ~valid)
+        networks = [self.classifier] if self.companion is None else [self.classifier, self.companion.network]
+        ready = getattr(self.detector, "traceable", False) and not any(
+            part.training for each in networks for part in each.modules()
+        )
+        if not (
+            ready and isinstance(images, Tensor) and images.shape[1:] == self.image_shape and len(images)
+        ):
+            return torch.compiler.disable(self.forward)(images)
+        found = self._assessed(as_images(images))
+        return torch.compiler.disable(self._finished)(images, found)
+
+    def _finished(self, images: Tensor, found: tuple[Tensor, ...]) -> Verdict:
+        return self._verdict(*self._repaired(as_images(images), *found))
 
     def judge(self, pictures: Sequence[Views]) -> list[Judgement]:
         """A picture has its first view's label and its highest score, and is flagged if any view is."""
         views = (image for picture in pictures for image in picture.images)
-        verdicts = (self(torch.stack(list(alike))) for _, alike in groupby(views, Tensor.size))
-        rows = (row for each in verdicts for row in zip(*(column.tolist() for column in each), strict=True))
-        return [_merged([list(islice(rows, len(frame))) for frame in each.frames]) for each in pictures]
+        rows = (row for _, alike in groupby(views, Tensor.size) for row in self(torch.stack([*alike])).rows())
+        return [merged([list(islice(rows, len(frame))) for frame in each.frames]) for each in pictures]
 
     @torch.no_grad()
     def flag(self, images: Images) -> Tensor:
         """`guard(images).flagged` alone, which can take less work."""
-        if not isinstance(images, Tensor):
+        if not isinstance(images, Tensor) or self.companion is not None:
             return self(images).flagged
         flags = []
         with evaluating(self):
@@ -189,6 +238,31 @@ class Guard(nn.Module):
                     flagged.masked_scatter(~flagged, predict(self.classifier, batch[~flagged]) == NO_LABEL)
                 )
         return torch.cat(flags).to(images.device)
+
+    @torch.no_grad()
+    def calibrate(self, images: Images, false_alarm: float = DEFAULT_FALSE_ALARM) -> Self:
+        """Set the threshold and the p-values from clean images, in place. Nothing is fitted again.
+
+        A repeated image counts once, and one that the detector learnt from not at all.
+        """
+        images, made = self.preprocess(images), self.provenance
+        taught = set(made.fitted_on) - set(made.calibrated_on)
+        rows = {mark: at for at, mark in enumerate(map(mark_of, images)) if mark not in taught}
+        check_calibration_size(len(rows), false_alarm, len(images) - len(rows))
+        with evaluating(self):
+            scores = torch.cat([*map(self.detector.score, self._batches(images[list(rows.values())]))])
+        if not scores.isfinite().all():
+            at = list(rows.values())[int(torch.nonzero(~scores.isfinite())[0])]
+            raise InputError(
+                f"The score of image {at} is NaN or infinity. Remove such images: often blank ones."
+            )
+        if (highest := getattr(self.detector, "highest_score", None)) is not None:
+            check_can_flag(scores, false_alarm, highest)
+        self.calibration = Calibration(scores[None])
+        self.threshold = self.calibration.threshold(false_alarm)
+        marks = {key: sorted({*getattr(made, key), *rows}) for key in ("fitted_on", "calibrated_on")}
+        self.provenance = dataclasses.replace(made, false_alarm=false_alarm, **marks)  # type: ignore[arg-type]
+        return self
 
     def preprocess(self, images: Images) -> Tensor:
         """The classifier's input, as N×C×H×W floats."""
@@ -203,14 +277,26 @@ class Guard(nn.Module):
 
     def recover(self, images: Images) -> Tensor:
         """The labels that the images get if they are flagged."""
-        labeller = self.classifier if self.recovery is None else self.recovery
-        return predict(labeller, self._filtered(self.repair, images))
+        images = self.preprocess(images)
+        if self.companion is None or not len(images):
+            return predict(self.labeller, self._filtered(self.repair, images))
+        with torch.no_grad():
+            label, sure = self.companion(images)
+        if self.purifier is not None:
+            label[~sure] = predict(self.labeller, self._filtered(self.repair, images[~sure]))
+        return label
+
+    @property
+    def labeller(self) -> nn.Module:
+        """The network that labels a flagged image, after `repair`."""
+        return self.classifier if self.recovery is None else self.recovery
 
     @property
     def repair(self) -> Callable[[Tensor], Tensor] | None:
         """What a flagged image goes through before it is labelled."""
-        tailored = self.recovery is not None and isinstance(self.purifier, Purifier)
-        return self.purifier.for_recovery if tailored else self.purifier  # type: ignore[union-attr, return-value]
+        if not isinstance(self.purifier, Purifier):
+            return self.purifier
+        return self.purifier.for_classifier_label if self.recovery is None else self.purifier.for_recovery
 
     @property
     def for_smoothing(self) -> nn.Module:
@@ -241,6 +327,13 @@ class Guard(nn.Module):
         twin.detector = reseeded(self.detector, seed)
         return twin
 
+    def check_traceable(self) -> None:
+        if not getattr(self.detector, "traceable", False):
+            raise InputError(
+                f"A guard with a {type(self.detector).__name__} cannot be exported. Use the fused or the "
+                "margin detector."
+            )
+
     def check_shape(self, images: Tensor) -> None:
         if self.image_shape not in (None, images.shape[1:]):
             raise InputError(
@@ -254,15 +347,6 @@ class Guard(nn.Module):
         device = device_of(self, images.device)
         at_once = max(8, _PIXELS_AT_ONCE // (images.shape[2] * images.shape[3]))
         return (batch.to(device) for batch in images.split(at_once))
-
-    def _verdict_on_pictures(self, pictures: Iterable[Picture]) -> Verdict:
-        views = (views_of(picture, self.preprocessing, name) for picture, name in named(pictures))
-        groups: Iterable[list[Views]] = in_groups(views)
-        rows = [row for group in groups for row in self.judge(group)]
-        kinds = torch.long, torch.float32, torch.bool
-        return Verdict(
-            *(torch.tensor([row[at] for row in rows], dtype=kind) for at, kind in enumerate(kinds))
-        )
 
 
 def reseeded(part: Network, seed: int) -> Network:
@@ -295,22 +379,3 @@ def _implied_preprocessing(classifier: nn.Module, shape: Any) -> Preprocessing |
     if (own := own_preprocessing(classifier)) and shape in (None, own.shape):
         return own
     return None if shape is None else Preprocessing(shape)
-
-
-def _merged(frames: list[list[tuple[int, float, bool]]]) -> Judgement:
-    """Frames may differ in their labels, but the views of one frame may not."""
-    scores = [score for frame in frames for _, score, _ in frame]
-    label, _, flagged = frames[0][0]
-    if not all(map(math.isfinite, scores)):
-        return Judgement(label, math.nan, True, "its score is not a number")
-    reason = "" if flagged else next(filter(None, map(_fault, frames, range(len(frames)))), "")
-    return Judgement(label, max(scores), flagged or bool(reason), reason)
-
-
-def _fault(views: list[tuple[int, float, bool]], index: int) -> str:
-    (label, _, flagged), *shown = views
-    if flagged:
-        return f"frame {index + 1}"
-    if any(each[2] or each[0] != label for each in shown):
-        return f"frame {index + 1}, " * bool(index) + "as it looks with its transparency"
-    return ""

@@ -17,6 +17,7 @@ class Provenance:
     accuracy: dict[str, Any] | None = None  # the classifier's, on held-out images
     class_names: list[str] = field(default_factory=list)
     fitted_on: list[str] = field(default_factory=list)  # marks of images, which no evaluation may judge
+    calibrated_on: list[str] = field(default_factory=list)  # those of them that taught it nothing
     findings: dict[str, Any] = field(default_factory=dict)  # for reports; nothing depends on them
 
     @classmethod
@@ -28,5 +29,5 @@ class Provenance:
 
     def about(self, lists: bool = True) -> dict[str, Any]:
         """Without `lists`, the long ones of names and marks are left out."""
-        left_out = ("findings",) if lists else ("findings", "class_names", "fitted_on")
+        left_out = ("findings",) if lists else ("findings", "class_names", "fitted_on", "calibrated_on")
         return {key: value for key, value in asdict(self).items() if key not in left_out} | self.findings

@@ -16,6 +16,8 @@ from advsieve.detectors import DETECTORS, Detector
 from advsieve.detectors.base import ClassifierDetector
 from advsieve.detectors.fused.linear import LinearFusedDetector
 from advsieve.errors import InputError
+from advsieve.guard.calibration import Calibration
+from advsieve.guard.companion import Companion
 from advsieve.guard.core import Guard, reseeded
 from advsieve.guard.manifest import FORMAT_VERSION, MANIFEST, damaged, read_manifest
 from advsieve.guard.provenance import Provenance
@@ -46,12 +48,11 @@ _READ_OUT = 256
 def encoded(guard: Guard) -> tuple[dict[str, Any], bytes]:
     """The manifest and the weights. A guard that would not come back the same is refused."""
     _check_threshold(guard.threshold)
-    kind = next((kind for kind, each in _CLASSIFIERS.items() if type(guard.classifier) is each), None)
     manifest = {
         "format_version": FORMAT_VERSION,
         "weights": None,
-        "classifier": kind and {"kind": kind, "config": guard.classifier.config},
-        "normalised": type(guard.classifier) is Normalised,
+        **_network_entry(guard.classifier),
+        "companion": _companion_entry(guard),
         **{key: _entry(getattr(guard, key), key) for key in _KINDS},
         "threshold": float(guard.threshold),
         **{key: getattr(guard, key) is not None for key in _COPIES},
@@ -69,6 +70,8 @@ def encoded(guard: Guard) -> tuple[dict[str, Any], bytes]:
             "shape": shape,
             "tolerance": {name: each.tolerance for name, each in behaviours.items()},
         }
+    if guard.calibration:
+        state["calibration"] = guard.calibration.scores
     weights = safetensors.torch.save(packed(state))
     return manifest | {"weights": _weights_name(weights)}, weights
 
@@ -84,7 +87,11 @@ def own_parts(guard: Guard) -> dict[str, str]:
 
 
 def load(
-    folder: str | Path, classifier: nn.Module | None = None, detector: Any = None, purifier: Any = None
+    folder: str | Path,
+    classifier: nn.Module | None = None,
+    detector: Any = None,
+    purifier: Any = None,
+    companion: nn.Module | None = None,
 ) -> Guard:
     """The guard is on the device of a `classifier` that is given, and otherwise on the CPU."""
     manifest, classes = read_manifest(folder), {"detector": detector, "purifier": purifier}
@@ -94,6 +101,14 @@ def load(
             "Give it as Guard.load(folder, classifier=network), as --classifier module:factory, "
             "or to evaluate.py as classifier.name=module:factory."
         )
+    if _has_own_companion(manifest) and companion is None:
+        raise InputError(
+            f"The guard in {folder} has a companion of your own, whose code is not saved. Give it as "
+            "Guard.load(folder, companion=network), as --companion module:factory, or to evaluate.py as "
+            "+companion.name=module:factory."
+        )
+    if companion is not None and not manifest.get("companion"):
+        raise InputError(f"The guard in {folder} has no companion. Leave it out, or fit a guard with it.")
     for key, given in classes.items():
         classes[key] = given if given is None or isinstance(given, type) else type(given)
         name = entry.get("name") if isinstance(entry := manifest.get(key), dict) else None
@@ -108,14 +123,17 @@ def load(
         if _weights_name(weights) != manifest["weights"]:
             raise ValueError(f"{manifest['weights']} does not match its checksum")
         state = safetensors.torch.load(weights)
-        guard, probe = _build(_migrated(manifest), classifier, classes), manifest.get("behaviour") or {}
+        guard = _build(_migrated(manifest), classifier, classes, companion)
+        guard.calibration = Calibration(state.pop("calibration")) if "calibration" in state else None
+        probe = manifest.get("behaviour") or {}
         fitted = {
             name: Behaviour(state.pop(f"behaviour.{name}"), each)
             for name, each in probe.get("tolerance", {}).items()
         }
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
         raise damaged(folder, f"{type(error).__name__}: {error}") from error
-    mend, lent = "Pass the one that the guard was made for", classifier is not None or own_parts(guard)
+    mend = "Pass the one that the guard was made for"
+    lent = classifier is not None or companion is not None or own_parts(guard)
     try:
         _load_state(guard, state, classifier)
         changed = _differing(fitted, _behaviours(guard, probe.get("shape"))) if lent and fitted else None
@@ -156,16 +174,46 @@ def _migrated(manifest: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _network_entry(network: Any) -> dict[str, Any]:
+    kind = next((kind for kind, each in _CLASSIFIERS.items() if type(network) is each), None)
+    return {
+        "classifier": kind and {"kind": kind, "config": network.config},
+        "normalised": type(network) is Normalised,
+    }
+
+
+def _companion_entry(guard: Guard) -> dict[str, Any] | None:
+    if guard.companion is None:
+        return None
+    entry, network = _network_entry(guard.companion.network), guard.companion.network
+    shapes = [[each.shape for each in own.state_dict().values()] for own in (network, guard.classifier)]
+    # A hardened copy of the user's own network needs no more code than that.
+    is_copy = not entry["classifier"] and repr(network) == repr(guard.classifier) and shapes[0] == shapes[1]
+    return entry | {"copy": is_copy, "lead": guard.companion.lead}
+
+
+def _has_own_companion(manifest: Mapping[str, Any]) -> bool:
+    entry = manifest.get("companion")
+    return isinstance(entry, dict) and not (entry.get("classifier") or entry.get("copy"))
+
+
+def _network(entry: Mapping[str, Any], given: nn.Module | None) -> nn.Module:
+    if given is not None:
+        network = copy_of(given)
+        return Normalised(network) if entry.get("normalised") and type(network) is not Normalised else network
+    # Never `pretrained`, so that the file cannot ask for a download.
+    config = {key: each for key, each in entry["classifier"]["config"].items() if key != "pretrained"}
+    return _CLASSIFIERS[entry["classifier"]["kind"]](**config)
+
+
 @torch.random.fork_rng(devices=[])
-def _build(manifest: dict[str, Any], classifier: nn.Module | None, classes: Mapping[str, Any]) -> Guard:
-    if classifier is not None:
-        classifier = copy_of(classifier)
-        if manifest.get("normalised") and type(classifier) is not Normalised:
-            classifier = Normalised(classifier)
-    else:
-        # Never `pretrained`, so that the file cannot ask for a download.
-        config = {key: each for key, each in manifest["classifier"]["config"].items() if key != "pretrained"}
-        classifier = _CLASSIFIERS[manifest["classifier"]["kind"]](**config)
+def _build(
+    manifest: dict[str, Any], lent: nn.Module | None, classes: Mapping[str, Any], robust: nn.Module | None
+) -> Guard:
+    classifier, companion = _network(manifest, lent), None
+    if entry := manifest.get("companion"):
+        robust = classifier if entry["copy"] and robust is None else robust
+        companion = Companion(_network(entry, robust), float(entry["lead"]))
 
     def part(key: str) -> Any:
         entry = manifest[key]
@@ -183,6 +231,7 @@ def _build(manifest: dict[str, Any], classifier: nn.Module | None, classes: Mapp
         manifest["image_shape"],
         Provenance.from_about(manifest["about"]),
         noise_tuned=noise_tuned,
+        companion=companion,
     )
     guard.preprocessing = manifest["preprocessing"] and Preprocessing(**manifest["preprocessing"])
     return in_eval_mode(guard)
@@ -190,6 +239,7 @@ def _build(manifest: dict[str, Any], classifier: nn.Module | None, classes: Mapp
 
 def _parts(guard: Guard) -> dict[str, nn.Module]:
     parts = {name: getattr(guard, name) for name in ("classifier", *_KINDS, *_COPIES)}
+    parts["companion"] = guard.companion and guard.companion.network
     return {name: part for name, part in parts.items() if part is not None}
 
 
@@ -241,6 +291,7 @@ def _behaviours(guard: Guard, shape: Any) -> dict[str, Behaviour]:
         "classifier": guard.classifier,
         "recovery classifier": guard.recovery,
         "noise-tuned classifier": guard.noise_tuned,
+        "companion": guard.companion and guard.companion.network,
     }
     networks |= {key: _Readout(getattr(guard, key)) for key in own_parts(guard)}
     return {name: behaviour_of(each, shape) for name, each in networks.items() if shape and each is not None}
@@ -263,9 +314,9 @@ def _check_comes_back(
     )
     try:
         classes = {key: type(getattr(guard, key)) for key in _KINDS}
-        twin = _build(
-            json.loads(json.dumps(manifest)), None if manifest["classifier"] else guard.classifier, classes
-        )
+        lent = None if manifest["classifier"] else guard.classifier
+        robust = _parts(guard)["companion"] if _has_own_companion(manifest) else None
+        twin = _build(json.loads(json.dumps(manifest)), lent, classes, robust)
         _load_state(twin, packed(state), guard.classifier)
         changed = _differing(behaviours, _behaviours(twin, shape))
     except (RuntimeError, KeyError, TypeError, AttributeError) as error:

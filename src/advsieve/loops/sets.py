@@ -54,8 +54,7 @@ class FitData:
     """What a detector or purifier is fitted on. Images are uint8 on the CPU.
 
     `eps` is the L∞ budget that the guard is for, and `attack` the one that the user chose to learn from, if
-    any. `recovers` says whether purified images will go to a recovery classifier. A part may put plain data
-    into `findings`, which the guard keeps.
+    any. A part may put plain data into `findings`, which the guard keeps.
     """
 
     runtime: Runtime
@@ -63,7 +62,6 @@ class FitData:
     defence: Pairs
     eps: float
     attack: Attack | None = None
-    recovers: bool = False
     findings: dict[str, Any] = field(default_factory=dict)
     preprocessing: Preprocessing | None = None
     _shared: dict[Pgd, Attacked] = field(default_factory=dict)

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from advsieve.files import write_atomically
 
 # Raise it when a stage would give another result for the same inputs, so that old entries are not hit.
-REVISION = 5
+REVISION = 6
 _LIBRARIES = ("advsieve", "torch", "torchvision", "timm", "transformers")
 _PLAIN = (int, float, str, list, tuple, dict, Tensor)
 _EVERY_MODULES = set(vars(nn.Module()))
@@ -38,6 +38,11 @@ def fingerprint(*inputs: Any) -> str:
     """A hash of plain values, dataclasses, tensors, and modules by their weights, settings and code."""
     text = json.dumps([REVISION, inputs], default=_describe, sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def weights_hash(network: nn.Module) -> str:
+    """The SHA-256 of its state dict as a safetensors file."""
+    return hashlib.sha256(safetensors.torch.save(packed(network.state_dict()))).hexdigest()
 
 
 def _describe(value: Any) -> Any:

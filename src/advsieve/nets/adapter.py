@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from advsieve.errors import InputError
-from advsieve.ops.devices import batch_size_for, device_of, evaluating, in_batches
+from advsieve.ops.devices import batch_size_for, device_of, eval_mode, evaluating, in_batches
 
 # The label of an image whose logits are not numbers.
 NO_LABEL = -1
@@ -19,10 +19,11 @@ _MASKED_BELOW, _MASKED_GAP = -1e30, 30
 
 def logits_of(classifier: nn.Module, images: Tensor) -> Tensor:
     """N×K float32 logits with K ≥ 2. A single logit z stands for the two classes (0, z)."""
-    logits = _logits_in(_output_of(classifier, images), len(images)).float()
+    logits = _logits_in(_output_of(classifier, images), images.shape[0]).float()
     if logits.shape[1] == 1:
         return torch.cat([torch.zeros_like(logits), logits], dim=1)
-    if (masked := logits < _MASKED_BELOW).any():
+    masked = logits < _MASKED_BELOW
+    if torch.compiler.is_compiling() or masked.any():
         lowest = logits.masked_fill(masked, torch.inf).amin(1, keepdim=True)
         return torch.where(masked, lowest - _MASKED_GAP, logits)
     return logits
@@ -52,6 +53,8 @@ def _logits_in(output: Any, count: int) -> Tensor:
         if isinstance(output, tuple | list)
         else [output]
     )
+    if isinstance(output, Tensor) and output.ndim == 2 and torch.compiler.is_compiling():
+        return output
     # A network that ends in squeeze() drops the batch's axis for a single image.
     rows = [
         each
@@ -75,6 +78,9 @@ def labels_in(logits: Tensor) -> Tensor:
 
 def logits_in_batches(classifier: nn.Module, images: Tensor, half: bool = False) -> Tensor:
     """In eval mode and on the images' device, wherever the classifier is. `half` is for bfloat16."""
+    if torch.compiler.is_compiling():
+        with eval_mode(classifier) if torch.compiler.is_exporting() else nullcontext():
+            return logits_of(classifier, images)
     device = device_of(classifier, images.device)
 
     def logits(batch: Tensor) -> Tensor:
@@ -92,6 +98,12 @@ def predict(classifier: nn.Module, images: Tensor, half: bool = False) -> Tensor
         return images.new_empty(0, dtype=torch.long)
     batches = images.split(batch_size_for(images))
     return torch.cat([labels_in(logits_in_batches(classifier, each, half)) for each in batches])
+
+
+def lead_in(logits: Tensor) -> Tensor:
+    """The best logit less the next."""
+    first, second = logits.topk(2).values.unbind(1)
+    return first - second
 
 
 def margin_against(logits: Tensor, labels: Tensor) -> Tensor:

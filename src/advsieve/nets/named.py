@@ -2,7 +2,7 @@
 
 import pkgutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,11 @@ from advsieve.nets.pretrained import TimmNet, TorchvisionNet, headless
 from advsieve.ops.devices import in_eval_mode
 
 _HUB = ("hf-hub:", "hf_hub:", "local-dir:")
-_OPTIONS = {TimmNet: ("in_chans", "img_size"), TorchvisionNet: ("transform_input",), TransformersNet: ()}
+_OPTIONS = {
+    TimmNet: ("in_chans", "img_size", "zoom"),
+    TorchvisionNet: ("transform_input",),
+    TransformersNet: (),
+}
 # A count that no layer but the head has.
 _MARKER = 13
 
@@ -74,8 +78,8 @@ def load_classifier(name: str, weights: str | Path | None = None, **options: Any
     ).eval()
 
 
-def with_classes(network: Any, classes: int) -> nn.Module:
-    """A library's model with a fresh head, to fine-tune."""
+def with_classes(network: Any, classes: int, kept: Sequence[int] = ()) -> nn.Module:
+    """A library's model to fine-tune, with a fresh head, or with its own rows for the `kept` classes."""
     if type(network) not in _OPTIONS:
         raise InputError(f"The data has {classes} classes, and this network another number. Give it as many.")
     other = (
@@ -85,9 +89,10 @@ def with_classes(network: Any, classes: int) -> nn.Module:
     )
     fresh = type(network)(**network.config | other)
     state = fresh.net.state_dict()
-    fresh.net.load_state_dict(
-        state | {name: t for name, t in network.net.state_dict().items() if state[name].shape == t.shape}
-    )
+    for name, own in network.net.state_dict().items():
+        own = own[list(kept)] if kept and own.shape != state[name].shape else own
+        state[name] = own if own.shape == state[name].shape else state[name]
+    fresh.net.load_state_dict(state)
     fresh.mean, fresh.deviation, fresh.preprocessing = network.mean, network.deviation, network.preprocessing
     return fresh.eval()
 

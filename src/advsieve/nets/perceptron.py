@@ -70,6 +70,14 @@ class Perceptron(Fitted):
         weights = self.inner, self.inner_bias, self.outer, self.bias
         return _log_odds(self.standardised(features), weights).to(features)
 
+    def weightiest(self, features: Tensor, part_widths: Sequence[int]) -> Tensor:
+        """For each row, the part without which the log-odds fall most."""
+        weights = self.inner, self.inner_bias, self.outer, self.bias
+        parts = range(len(part_widths))
+        kept = [[at != part for at in parts for _ in range(part_widths[at])] for part in parts]
+        rows = self.standardised(features)
+        return _log_odds(rows[:, None] * rows.new_tensor(kept), weights).argmin(1)
+
 
 def _log_odds(rows: Tensor, weights: Sequence[Tensor], kept: Tensor | float = 1) -> Tensor:
     inner, inner_bias, outer, bias = weights

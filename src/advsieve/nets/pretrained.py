@@ -6,11 +6,13 @@ from statistics import fmean
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from advsieve.errors import InputError
 from advsieve.nets.adapter import logits_of
 from advsieve.nets.fitted import resize_buffers
+from advsieve.ops.devices import in_eval_mode
 from advsieve.pictures.preprocessing import Preprocessing
 
 # timm counts an embedding's width as classes. Its real label sets have 1,000 classes, or more than this.
@@ -44,8 +46,24 @@ class Normalised(nn.Module):
         return logits_of(self.net, (images - self.mean) / self.deviation)
 
 
+def normalised(
+    network: nn.Module, mean: Sequence[float] | None, deviation: Sequence[float] | None
+) -> nn.Module:
+    """The network behind whichever of the two is given."""
+    if not (mean or deviation):
+        return network
+    wrapped = network if isinstance(network, Normalised) else Normalised(network)
+    wrapped.normalise_by(
+        mean or wrapped.mean.flatten().tolist(), deviation or wrapped.deviation.flatten().tolist()
+    )
+    return in_eval_mode(wrapped)
+
+
 class TimmNet(Normalised):
-    """`name` is such as `resnet50.tv_in1k`. The other arguments are for fine-tuned weights."""
+    """`name` is such as `resnet50.tv_in1k`. The other arguments are for fine-tuned weights.
+
+    It enlarges its images `zoom` times, which brings small ones nearer the scale that it was trained at.
+    """
 
     def __init__(
         self,
@@ -54,9 +72,12 @@ class TimmNet(Normalised):
         classes: int | None = None,
         in_chans: int | None = None,
         img_size: int | None = None,
+        zoom: float | None = None,
     ) -> None:
         import timm  # slow to import
 
+        if zoom is not None and not (isinstance(zoom, int | float) and 1 <= zoom <= 16):
+            raise InputError(f"classifier.zoom must be a number from 1 to 16, or null, not {zoom}.")
         name = name.removeprefix("timm/")
         # timm would also take `hf-hub:` addresses, which a guard's file must not be able to reach.
         if ":" in name or not timm.is_model(name):
@@ -79,8 +100,8 @@ class TimmNet(Normalised):
         super().__init__(
             net, *([fmean(data[key])] if in_chans == 1 else data[key] for key in ("mean", "std"))
         )
-        options = {"classes": classes, "in_chans": in_chans, "img_size": img_size}
-        self.config = {"name": name} | {key: value for key, value in options.items() if value}
+        options = {"classes": classes, "in_chans": in_chans, "img_size": img_size, "zoom": zoom}
+        self.config: dict[str, Any] = {"name": name} | {key: value for key, value in options.items() if value}
         _, height, width = data["input_size"]
         self.crop_share = data["crop_pct"]
         sides = math.floor(height / data["crop_pct"]), math.floor(width / data["crop_pct"])
@@ -88,6 +109,10 @@ class TimmNet(Normalised):
             resize = sides if data["crop_mode"] == "squash" else sides[0]
             self.preprocessing = Preprocessing((in_chans or 3, height, width), resize, data["interpolation"])
         self.to(memory_format=torch.channels_last)
+
+    def forward(self, images: Tensor) -> Tensor:
+        zoom = self.config.get("zoom")
+        return super().forward(F.interpolate(images, scale_factor=zoom, mode="bilinear") if zoom else images)
 
 
 class TorchvisionNet(Normalised):

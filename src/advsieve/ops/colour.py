@@ -14,6 +14,9 @@ def opponent_matrix(channels: int) -> np.ndarray:
     return matrix / np.linalg.norm(matrix, axis=1, keepdims=True)
 
 
+_ORTHONORMAL = {channels: opponent_matrix(channels).tolist() for channels in _OPPONENT}
+
+
 def to_opponent(images: Tensor) -> Tensor:
     """N×C×H×W colours to orthonormal luminance and chroma."""
     matrix = images.new_tensor(_OPPONENT[images.shape[1]])
@@ -21,7 +24,7 @@ def to_opponent(images: Tensor) -> Tensor:
 
 
 def from_opponent(planes: Tensor) -> Tensor:
-    matrix = planes.new_tensor(opponent_matrix(planes.shape[1]).T)
+    matrix = planes.new_tensor(_ORTHONORMAL[planes.shape[1]]).T
     return (matrix @ planes.flatten(2)).view(planes.shape)
 
 

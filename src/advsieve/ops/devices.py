@@ -126,6 +126,8 @@ def gpu_batch_size(memory: int, area: int, passes: int) -> int:
 
 
 def in_batches(function: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        return function(images)
     with full_precision():
         return torch.cat([function(batch) for batch in images.split(batch_size_for(images))])
 

@@ -1,7 +1,5 @@
 """Natural-scene statistics: the 18 single-scale features of BRISQUE."""
 
-from functools import cache
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -22,7 +20,8 @@ def nss_features(images: Tensor) -> Tensor:
     images = as_images(images)
     if min(images.shape[2:]) < 2:
         raise InputError("NSS features need neighbouring pixels. Give images of at least 2×2.")
-    if images.device.type != "cpu" or (images.requires_grad and torch.is_grad_enabled()):
+    differentiable = images.requires_grad and torch.is_grad_enabled()
+    if images.device.type != "cpu" or differentiable or torch.compiler.is_compiling():
         measured = in_batches(moments, images)
     else:
         from advsieve.ops import nss_kernel  # Numba is slow to import
@@ -73,8 +72,9 @@ def fit_aggd(moments: Tensor) -> Tensor:
     left, right = below / share_below.clamp(min=TINY), above / share_above.clamp(min=TINY)
     left_scale, right_scale = (left + TINY).sqrt(), (right + TINY).sqrt()
     skew = left_scale / right_scale
-    shape = _shape(size**2 / (below + above + TINY) * (skew**3 + 1) * (skew + 1) / (skew**2 + 1) ** 2)
-    return torch.stack([(right_scale - left_scale) * _moment_ratio(shape).sqrt(), shape, left, right], dim=-1)
+    ratio = size**2 / (below + above + TINY) * (skew**3 + 1) * (skew + 1) / (skew**2 + 1) ** 2
+    mean = (right_scale - left_scale) * ratio.clamp(*_RATIO_RANGE).sqrt()
+    return torch.stack([mean, _shape(ratio), left, right], dim=-1)
 
 
 def _moment_ratio(shape: Tensor) -> Tensor:
@@ -82,17 +82,19 @@ def _moment_ratio(shape: Tensor) -> Tensor:
     return (2 * (2 / shape).lgamma() - (1 / shape).lgamma() - (3 / shape).lgamma()).exp()
 
 
-@cache
-def _shape_table() -> tuple[Tensor, Tensor]:
-    with torch.inference_mode(False):  # a cached inference tensor would break later gradients
-        shapes = torch.linspace(0.2, 10, 9801, dtype=torch.float64)
-        return _moment_ratio(shapes), shapes
+with torch.inference_mode(False):  # an inference tensor would break later gradients
+    _SHAPES = torch.linspace(0.2, 10, 9801, dtype=torch.float64)
+    _RATIOS = _moment_ratio(_SHAPES)
+_RATIO_RANGE = float(_RATIOS[0]), float(_RATIOS[-1])
 
 
 def _shape(ratio: Tensor) -> Tensor:
     """Invert `_moment_ratio` over shapes 0.2 to 10, by interpolation so that it has a gradient."""
-    ratios, shapes = (column.to(ratio.device) for column in _shape_table())
-    wanted = ratio.clamp(ratios[0], ratios[-1]).contiguous()
-    above = torch.searchsorted(ratios, wanted.detach()).clamp(1, len(ratios) - 1)
+    ratios, shapes = _RATIOS.to(ratio.device), _SHAPES.to(ratio.device)
+    wanted = ratio.clamp(*_RATIO_RANGE).contiguous()
+    # ONNX has no search.
+    counted = torch.compiler.is_compiling()
+    above = (ratios < wanted[..., None]).sum(-1) if counted else torch.searchsorted(ratios, wanted.detach())
+    above = above.clamp(1, len(ratios) - 1)
     share = (wanted - ratios[above - 1]) / (ratios[above] - ratios[above - 1])
     return torch.lerp(shapes[above - 1], shapes[above], share)

@@ -8,7 +8,7 @@ from torch import Tensor
 from advsieve.ops.nss_constants import FLAT, TINY, WINDOW, luma_weights
 from advsieve.ops.threads import compiled, run_tasks, threaded
 
-_TAPS = WINDOW.numpy()
+_TAPS = np.array(WINDOW)
 _RADIUS = len(_TAPS) // 2
 # Rows in a task. It is fixed, so that sums do not depend on the number of threads.
 _BAND = 128

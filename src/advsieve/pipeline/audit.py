@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from advsieve.adaptive.checks import Evidence
 from advsieve.adaptive.plan import Adaptive, Findings, find_worst
-from advsieve.adaptive.review import Review, stand_in_verdict
+from advsieve.adaptive.review import Review, companion_falls, stand_in_verdict
+from advsieve.adaptive.smallest import Smallest, SmallestAttack
 from advsieve.adaptive.study import StudyPlan
 from advsieve.adaptive.traits import Traits, probe
 from advsieve.guard.core import Guard
@@ -23,8 +24,7 @@ def attack_guard(
     runtime: Runtime, title: str, attack: Adaptive, guard: Guard, images: Tensor, labels: Tensor
 ) -> tuple[Findings, Traits]:
     """The worst image found for each float image, and the traits that the attacks relied on."""
-    with placed(runtime.device, guard), evaluating(guard), torch.no_grad():
-        traits = probe(guard, images[:_PROBED].to(runtime.device), labels)
+    traits = _probed(runtime, guard, images, labels)
     substitute = (
         substitute_for(runtime, guard.classifier, images) if "transfer" in attack.effort.attacks else None
     )
@@ -37,6 +37,25 @@ def attack_guard(
     networks = nn.ModuleList([guard] if substitute is None else [guard, substitute])
     cache = "audits", _settings(runtime, attack, guard, traits)
     return Findings(**map_shards(runtime, title, work, networks, (images, labels), cache)), traits
+
+
+def attack_least(
+    runtime: Runtime, attack: SmallestAttack, guard: Guard, images: Tensor, labels: Tensor
+) -> Smallest:
+    traits = _probed(runtime, guard, images, labels)
+
+    def work(images: Tensor, labels: Tensor) -> Tensors:
+        return attack(guard, traits, images, labels, runtime.seed)._asdict()
+
+    cache = "audits", (attack, traits, runtime.seed, guard)
+    return Smallest(
+        **map_shards(runtime, "Finding the smallest attacks", work, guard, (images, labels), cache)
+    )
+
+
+def _probed(runtime: Runtime, guard: Guard, images: Tensor, labels: Tensor) -> Traits:
+    with placed(runtime.device, guard), evaluating(guard), torch.no_grad():
+        return probe(guard, images[:_PROBED].to(runtime.device), labels)
 
 
 def review_attack(
@@ -52,11 +71,15 @@ def review_attack(
     """`undetected` is the real guard's final verdict on the findings."""
     worst, settings = findings.images / 255, _settings(runtime, attack, guard, traits)
 
-    def work(images: Tensor, labels: Tensor) -> Tensors:
-        return {"undetected": stand_in_verdict(guard, traits, images, labels, runtime.seed)}
+    def work(worst: Tensor, images: Tensor, labels: Tensor) -> Tensors:
+        return {
+            "undetected": stand_in_verdict(guard, traits, worst, labels, runtime.seed),
+            "companion": companion_falls(guard, traits, attack, images, labels, runtime.seed),
+        }
 
-    expected = map_shards(runtime, "Checking the stand-in", work, guard, (worst, labels))["undetected"]
-    evidence, few = Evidence(*findings[1:], undetected, expected == undetected), attack.effort.study
+    found = map_shards(runtime, "Checking the stand-in", work, guard, (worst, images, labels))
+    evidence = Evidence(*findings[1:], undetected, found["undetected"] == undetected, found["companion"])
+    few = attack.effort.study
     if few is None:
         few = max(4, _STUDY_PIXELS // images[0, 0].numel())
     if not few:

@@ -1,6 +1,6 @@
 """Judging a guard: one verdict per source image and attack."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,21 +9,31 @@ from torch import Tensor
 
 from advsieve.adaptive.plan import Adaptive
 from advsieve.adaptive.review import Review
+from advsieve.adaptive.smallest import SmallestAttack
 from advsieve.attacks.base import Attack
+from advsieve.attacks.budget import TOLERANCE, Budget
+from advsieve.attacks.pgd import Pgd
 from advsieve.data.harmless import HARMLESS, changed
+from advsieve.data.source import ImageSet
+from advsieve.errors import InputError
 from advsieve.guard.core import Guard
-from advsieve.images import Pairs, as_images, to_uint8
+from advsieve.images import Pairs, to_uint8
 from advsieve.loops.runtime import Runtime
 from advsieve.loops.sets import attack_set
-from advsieve.loops.shards import map_shards, shard_rows
+from advsieve.loops.shards import map_images, map_shards, shard_rows
 from advsieve.loops.store import Tensors
-from advsieve.metrics import Outcomes
-from advsieve.nets.adapter import predict
+from advsieve.metrics import Estimate, Outcomes, rate
 from advsieve.ops.devices import placed
-from advsieve.pipeline.audit import attack_guard, review_attack
+from advsieve.pipeline.audit import attack_guard, attack_least, review_attack
+from advsieve.pipeline.vetting import labels_of
+from advsieve.report.ladder import breaking_point
 
 _EXAMPLES = 8
 _SHARDS_AT_ONCE = 32
+# Those that a fit attacks, to say what it detects.
+_HELD_OUT_PIXELS = 2**18
+
+AnyAttack = Attack | Adaptive | SmallestAttack
 
 
 class Judged(NamedTuple):
@@ -32,6 +42,7 @@ class Judged(NamedTuple):
     examples: Tensor
     purified: Tensor | None
     review: Review | None = None
+    distance: Tensor | None = None  # of each image's smallest attack
 
 
 def chunk_size(runtime: Runtime, height: int, width: int) -> int:
@@ -40,27 +51,35 @@ def chunk_size(runtime: Runtime, height: int, width: int) -> int:
 
 
 def judge_guard(
-    runtime: Runtime, guard: Guard, attacks: Mapping[str, Attack | Adaptive], chunks: Iterable[Pairs]
+    runtime: Runtime,
+    guard: Guard,
+    attacks: Mapping[str, AnyAttack],
+    chunks: Iterable[Pairs],
+    twin: Callable[[], Guard] | None = None,
 ) -> dict[str, Judged]:
-    """The outcomes of the clean uint8 images under "clean", then each attack's. Only verdicts are kept."""
-    parts = [_judge_chunk(runtime, guard, attacks, *chunk, first=not at) for at, chunk in enumerate(chunks)]
+    """The outcomes of the clean uint8 images under "clean", then each attack's. Only verdicts are kept.
+
+    `twin` gives the guard of an attacker who knows the recipe.
+    """
+    parts = [_judge_chunk(runtime, guard, attacks, *chunk, not at, twin) for at, chunk in enumerate(chunks)]
     return {name: _joined([part[name] for part in parts]) for name in parts[0]}
 
 
 def _judge_chunk(
     runtime: Runtime,
     guard: Guard,
-    attacks: Mapping[str, Attack | Adaptive],
+    attacks: Mapping[str, AnyAttack],
     images: Tensor,
     labels: Tensor,
     first: bool,
+    twin: Callable[[], Guard] | None,
 ) -> dict[str, Judged]:
     judged = {"clean": judge_images(runtime, "clean", guard, images, labels)}
     clean = judged["clean"].outcomes
-    for name, attack in attacks.items():
-        if isinstance(attack, Adaptive):
-            attack = attack if first else replace(attack, effort=replace(attack.effort, study=0))
-            judged[name] = judge_adaptive(runtime, name, attack, guard, images / 255, labels)[0]
+    # The smallest attack goes first, as it gives the first answer.
+    for name, attack in sorted(attacks.items(), key=lambda each: not isinstance(each[1], SmallestAttack)):
+        if isinstance(attack, Adaptive | SmallestAttack):
+            judged[name] = _judge_aware(runtime, name, attack, guard, images / 255, labels, first, twin)
             outcomes = judged[name].outcomes
             succeeded = clean.correct(clean.classifier_label) & ~outcomes.correct(outcomes.classifier_label)
             outcomes = outcomes._replace(succeeded=succeeded)
@@ -80,10 +99,40 @@ def _judge_chunk(
     )
 
 
+def _judge_aware(
+    runtime: Runtime,
+    name: str,
+    attack: Adaptive | SmallestAttack,
+    guard: Guard,
+    images: Tensor,
+    labels: Tensor,
+    first: bool,
+    twin: Callable[[], Guard] | None,
+) -> Judged:
+    if isinstance(attack, SmallestAttack):
+        distance, least = attack_least(runtime, attack, guard, images, labels)
+        if first:
+            runtime.say(f"First answer: {breaking_point(distance, attack.budget.norm)}")
+        within = (distance <= attack.budget.eps + TOLERANCE)[:, None, None, None]
+        judged = judge_images(runtime, name, guard, to_uint8(torch.where(within, least, images)), labels)
+        return judged._replace(distance=distance)
+    if attack.knows == "guard":
+        attack = attack if first else replace(attack, effort=replace(attack.effort, study=0))
+        return judge_adaptive(runtime, name, attack, guard, images, labels)[0]
+    target = twin() if twin and attack.knows == "recipe" else guard
+    findings, _ = attack_guard(runtime, f"Attacking with {name}", attack, target, images, labels)
+    return judge_images(runtime, name, guard, findings.images, labels)
+
+
 def _joined(parts: list[Judged]) -> Judged:
     outcomes = Outcomes(*map(torch.cat, zip(*(part.outcomes for part in parts), strict=True)))
     reviews = [part.review for part in parts if part.review]
-    return parts[0]._replace(outcomes=outcomes, review=Review.joined(reviews) if reviews else None)
+    distances = [part.distance for part in parts if part.distance is not None]
+    return parts[0]._replace(
+        outcomes=outcomes,
+        review=Review.joined(reviews) if reviews else None,
+        distance=torch.cat(distances) if distances else None,
+    )
 
 
 def judge_adaptive(
@@ -103,9 +152,12 @@ def judge_images(runtime: Runtime, name: str, guard: Guard, images: Tensor, labe
     def work(images: Tensor) -> Tensors:
         verdict = guard(images)
         purified_label = verdict.label.clone()
-        purified_label[~verdict.flagged] = guard.recover(images[~verdict.flagged])
-        bare = predict(guard.classifier, as_images(images))
-        return verdict._asdict() | {"classifier_label": bare, "purified_label": purified_label}
+        if any(each is not None for each in (guard.purifier, guard.recovery, guard.companion)):
+            purified_label[~verdict.flagged] = guard.recover(images[~verdict.flagged])
+        return verdict._asdict() | {
+            "classifier_label": verdict.classifier_label,
+            "purified_label": purified_label,
+        }
 
     verdicts = map_shards(
         runtime,
@@ -137,3 +189,21 @@ def flags_after_changes(runtime: Runtime, guard: Guard, images: Tensor) -> dict[
         runtime, "Judging harmless changes", work, guard, (images,), ("harmless", runtime.seed)
     )
     return {name: flags[name] for name in HARMLESS}
+
+
+def held_out_detection(runtime: Runtime, guard: Guard, clean: ImageSet) -> Estimate:
+    """The share of successful PGD attacks that is flagged, on a few images that taught the guard nothing."""
+    some = clean.rows(range(len(clean.names))[: max(12, _HELD_OUT_PIXELS // clean.images.shape[2:].numel())])
+    if not some.names:
+        return Estimate(None, 0)
+    attack, labels = (
+        Pgd(Budget("linf", guard.provenance.eps or 0), 10),
+        labels_of(runtime, guard.classifier, some),
+    )
+    try:
+        made = attack_set(runtime, "Attacking held-out images", attack, guard.classifier, some.images, labels)
+    except InputError:
+        # Only the audit can attack a classifier that has no gradient.
+        return Estimate(None, 0)
+    flags = map_images(runtime, "Judging them", guard.reseeded(runtime.seed).flag, guard, made.images)
+    return rate(flags[made.succeeded])

@@ -1,17 +1,21 @@
 """Kinds of picture, as PNG bytes."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from io import BytesIO
+from itertools import chain, repeat
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
+from matplotlib.font_manager import findfont
+from PIL import ImageDraw, ImageFont
 from torch import Tensor
 
-from advsieve.images import encode_image
+from advsieve.images import encode_image, to_pillow
 
-_THUMBNAIL = 112
+_THUMBNAIL, _CAPTION = 112, 32
 _STYLES = ("o-", "s--", "^:", "D-.")
 
 
@@ -21,6 +25,15 @@ def lines(series: Mapping[str, tuple[Sequence[float], Sequence[float]]], **label
     for index, (name, points) in enumerate(series.items()):
         axes.plot(*points, _STYLES[index % len(_STYLES)], label=name)
     axes.set(ylim=(-0.03, 1.03), **labels)
+    return _png(figure)
+
+
+def steps(sizes: Sequence[float], shares: Sequence[float], marked: float, **labels: str) -> bytes:
+    """A share that falls at each size, as far as twice the `marked` one or the last."""
+    axes, end = (figure := _figure()).subplots(), max(1.25 * marked, min(sizes[-1], 2 * marked))
+    axes.step([*sizes, max(end, sizes[-1])], [*shares, shares[-1]], where="post")
+    axes.axvline(marked, color="black", linestyle="--", label="audited budget")
+    axes.set(ylim=(-0.03, 1.03), xlim=(0, end or 1), **labels)
     return _png(figure)
 
 
@@ -90,11 +103,24 @@ def stretched(change: Tensor) -> Tensor:
     return 127.5 + 127.5 * change / change.abs().amax((1, 2, 3), keepdim=True).clamp(min=1e-6)
 
 
-def sheet(rows: Sequence[Tensor]) -> bytes:
-    """Rows of N×C×H×W images on the 0–255 scale."""
+def sheet(rows: Sequence[Tensor], captions: Sequence[Sequence[str]] = ()) -> bytes:
+    """Rows of N×C×H×W images on the 0–255 scale, the first of them with a caption under each image."""
     thumbnails = (F.interpolate(row.float(), (_THUMBNAIL, _THUMBNAIL), mode="nearest-exact") for row in rows)
-    strips = [torch.cat(list(F.pad(row, [2] * 4, value=255)), dim=2).expand(3, -1, -1) for row in thumbnails]
-    return encode_image(torch.cat(strips, dim=1) / 255, "PNG")
+    strips = []
+    for row, texts in zip(thumbnails, chain(captions, repeat(())), strict=False):
+        strip = to_pillow(
+            torch.cat(list(F.pad(row, [2, 2, 2, _CAPTION if texts else 2], value=255)), dim=2) / 255
+        )
+        pen = ImageDraw.Draw(strip := strip.convert("RGB"))
+        for at, text in enumerate(texts):
+            pen.multiline_text((at * (_THUMBNAIL + 4) + 2, _THUMBNAIL + 3), text, "black", _font(), spacing=1)
+        strips.append(torch.from_numpy(np.array(strip)).permute(2, 0, 1))
+    return encode_image(torch.cat(strips, dim=1), "PNG")
+
+
+@cache
+def _font() -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(findfont("DejaVu Sans"), 11)
 
 
 def _figure() -> Figure:

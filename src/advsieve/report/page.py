@@ -27,16 +27,25 @@ class Report:
     galleries: Mapping[str, tuple[str, bytes]] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)
     caution: str = ""
+    subject: Mapping[str, str] = field(default_factory=dict)  # what was judged
+    opening: Table | None = None
+    not_tested: Sequence[str] = ()
+    appendix: Sequence[Table] = ()  # folded away on the page, and not printed
+
+    @property
+    def every_table(self) -> list[Table]:
+        return [*filter(None, [self.opening]), *self.tables, *self.appendix]
 
     def publish(self, folder: Path, command: str, setup: Mapping[str, Any], logs: Logs) -> None:
         """Files come first, so that a logger's fault cannot cost them."""
         written = self.save(folder, command, setup)
-        print_tables(self.tables)
+        # In a terminal, what comes last is seen first.
+        print_tables([*self.tables, *filter(None, [self.opening])])
         print(
             *filter(None, ["Under each rate are its 95% interval and n.", self.caution, *self.notes]),
             sep="\n",
         )
-        for table in self.tables:
+        for table in self.every_table:
             logs.table(table.key, *table.numbers())
         logs.pictures("plots", self.plots)
         logs.pictures("gallery", {name: picture for name, (_, picture) in self.galleries.items()})
@@ -44,7 +53,11 @@ class Report:
 
     def save(self, folder: Path, command: str, setup: Mapping[str, Any]) -> list[str]:
         """Write the page, and the files whose names it returns. Another run's go to `previous/`."""
-        tables = {"command": command, "notes": self.notes, "tables": [each.plain() for each in self.tables]}
+        tables = {
+            "command": command,
+            "notes": self.notes,
+            "tables": [each.plain() for each in self.every_table],
+        }
         written = {**self.files, "tables.json": json.dumps(tables, indent=1, ensure_ascii=False) + "\n"}
         page, earlier = _page(self, command, setup), folder / "tables.json"
         if earlier.is_file() and earlier.read_text("utf-8", "replace") != written["tables.json"]:

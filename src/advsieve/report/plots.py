@@ -1,6 +1,6 @@
 """Pictures of an evaluation."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -20,11 +20,11 @@ def drawn_scores(outcomes: Mapping[str, Outcomes]) -> tuple[Tensor, dict[str, Te
     }
 
 
-def score_plots(outcomes: Mapping[str, Outcomes], threshold: float) -> dict[str, bytes]:
-    """ROC curves and score histograms, of clean images and successful attacks."""
+def score_plots(outcomes: Mapping[str, Outcomes], threshold: float, aware: Sequence[str]) -> dict[str, bytes]:
+    """ROC curves and score histograms, of clean images and successful attacks. `aware` ones have no curve."""
     clean, attacked = drawn_scores(outcomes)
     return {
-        "roc": roc(clean, attacked),
+        "roc": roc(clean, {name: each for name, each in attacked.items() if name not in aware}),
         "scores": histograms({"clean": clean} | attacked, "score", threshold=threshold),
     }
 
@@ -47,12 +47,29 @@ def curve_plots(reviews: Mapping[str, Any]) -> dict[str, bytes]:
     }
 
 
-def gallery(name: str, clean: Tensor, attacked: Tensor, purified: Tensor | None) -> tuple[str, bytes]:
-    """A caption, and rows of uint8 images."""
+def gallery(
+    name: str,
+    clean: Tensor,
+    attacked: Tensor,
+    purified: Tensor | None,
+    captions: Sequence[Sequence[str]] = (),
+) -> tuple[str, bytes]:
+    """A caption, and rows of uint8 images. `captions` are for the clean and the attacked ones."""
     rows = {
-        "clean": clean,
-        "attacked": attacked,
+        "clean" + ", with the true label" * bool(captions): clean,
+        "attacked" + ", with the label given" * bool(captions): attacked,
         "difference (stretched)": stretched(attacked.float() - clean),
     }
     rows |= {} if purified is None else {"purified": purified}
-    return f"{name}, from the top: {', '.join(rows)}.", sheet(list(rows.values()))
+    return f"{name}, from the top: {'; '.join(rows)}.", sheet(list(rows.values()), captions)
+
+
+def captions_of(outcomes: Outcomes, labels: Tensor, names: Sequence[str], count: int) -> list[str]:
+    """For the first images: the name of each of the `labels`, and the verdict."""
+    right = outcomes.correct(outcomes.label)
+    return [
+        f"{' '.join(str(names[label] if 0 <= label < len(names) else label).split()):.17}\n"
+        + ("right" if right[at] else "WRONG")
+        + ", flagged" * bool(outcomes.flagged[at])
+        for at, label in enumerate(labels[:count].tolist())
+    ]

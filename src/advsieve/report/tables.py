@@ -131,6 +131,8 @@ def evaluation_tables(metrics: Mapping[str, Any]) -> list[Table]:
         ),
         table("accuracy", "Accuracy", clean | named | worst, repair),
     ]
+    if setup["detector"] is None:
+        return [table("accuracy", "Accuracy", clean | named, ["accuracy", "success_rate"])]
     sections = clean | attacks
     claims = [each for paper in ("shuffle_paper", "nss_paper") for each in published(paper)["claims"]]
     beside: list[list[Cell]] = [

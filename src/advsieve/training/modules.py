@@ -5,10 +5,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from pytorch_lightning import LightningModule
+from pytorch_lightning import Callback, LightningModule
 from torch import Tensor, nn
 
 from advsieve.attacks.budget import Budget
@@ -16,14 +15,18 @@ from advsieve.attacks.pgd import Pgd
 from advsieve.errors import InputError
 from advsieve.images import Pairs
 from advsieve.nets.adapter import logits_of
-from advsieve.ops.devices import eval_mode
+from advsieve.nets.convnet import ConvNet
 from advsieve.smoothing.classifier import Smoothed
 from advsieve.training.augment import augment
+from advsieve.training.hardening import OverfittingWatch, averaging, pgd_batch, training_batch
+from advsieve.training.muon import Muon
 from advsieve.training.recipe import Hardening, Recipe
 
 # Over this share of the steps, the rate warms up and a hardening budget grows. At once, either can stall.
 _RAMP = 0.2
 _ENTROPY = 0.05
+# Held-out images that are attacked after each epoch of hardening, and the steps of that.
+_WATCHED, _WATCH_STEPS = 256, 7
 
 
 class Learner(LightningModule):
@@ -44,13 +47,13 @@ class Learner(LightningModule):
         raise NotImplementedError
 
     def training_step(self, batch: Pairs) -> Tensor:
-        return self._step("train", self.prepared(*batch), batch[1])
+        self._log("train", measures := self.measure(self.prepared(*batch), batch[1]), len(batch[1]))
+        return measures["loss"]
 
-    def validation_step(self, batch: Pairs) -> None:
-        self._step("val", *batch)
+    def validation_step(self, batch: Pairs, index: int) -> None:
+        self._log("val", self.measure(*batch), len(batch[1]))
 
-    def _step(self, split: str, images: Tensor, targets: Tensor) -> Tensor:
-        measures = self.measure(images, targets)
+    def _log(self, split: str, measures: dict[str, Tensor], count: int) -> None:
         plain = {f"{split}_{key}": value for key, value in measures.items()}
         named = {
             f"{self.name}/{key}": value
@@ -63,10 +66,9 @@ class Learner(LightningModule):
                 logger=logged and None,
                 on_step=False,
                 on_epoch=True,
-                batch_size=len(images),
+                batch_size=count,
                 sync_dist=True,
             )
-        return measures["loss"]
 
     def on_train_epoch_end(self) -> None:
         if not self.trainer.callback_metrics["train_loss"].isfinite():
@@ -75,12 +77,15 @@ class Learner(LightningModule):
     def configure_optimizers(self) -> Any:
         recipe, steps = self.recipe, int(self.trainer.estimated_stepping_batches)
         usual: dict[str, Any] = {"lr": recipe.rate, "weight_decay": recipe.weight_decay}
+        sgd: dict[str, Any] = usual | {"momentum": 0.9, "nesterov": recipe.one_cycle, "foreach": True}
+        filters = [each for part in self.modules() if isinstance(part, ConvNet) for each in part.filters()]
         if recipe.optimizer:
             optimiser = _called(recipe.optimizer, self.parameters(), usual)
+        elif recipe.muon and filters:
+            others = [each for each in self.parameters() if not any(each is other for other in filters)]
+            optimiser = Muon(filters, others, recipe.muon, **sgd)
         else:
-            optimiser = torch.optim.SGD(
-                self.parameters(), momentum=0.9, nesterov=recipe.one_cycle, foreach=True, **usual
-            )
+            optimiser = torch.optim.SGD(self.parameters(), **sgd)
 
         def share(step: int) -> float:
             up, down = (step + 1) / steps / _RAMP, (steps - step) / ((1 - _RAMP) * steps)
@@ -110,6 +115,14 @@ class ClassifierModule(Learner):
     ) -> None:
         super().__init__(network, recipe, name)
         self.hardening, self.eps = self.settings = hardening, eps
+        self.attack_steps = hardening.steps if hardening else 0
+
+    def configure_callbacks(self) -> list[Callback]:
+        if self.hardening is None:
+            return []
+        # The watch comes first, so that it still finds the averaged weights in place.
+        watch: list[Callback] = [OverfittingWatch()] if self.hardening.steps == 1 else []
+        return watch + ([averaging(self.hardening.average)] if self.hardening.average else [])
 
     def forward(self, images: Tensor) -> Tensor:
         return logits_of(self.network, images)
@@ -118,11 +131,17 @@ class ClassifierModule(Learner):
         if self.hardening is None:
             return super().prepared(images, targets)
         ramp = min(1.0, (self.global_step + 1) / self.trainer.estimated_stepping_batches / _RAMP)
-        budget = Budget("linf", min(1.0, self.eps * self.hardening.eps_scale * ramp), rounded=False)
-        generators = [np.random.default_rng(int(torch.randint(2**62, ())))] * len(images)
-        attack = Pgd(budget, self.hardening.steps, self.hardening.travel)
-        with eval_mode(self.network):
-            return attack(self.network, super().prepared(images, targets), targets, generators)
+        eps, images = min(1.0, self.eps * self.hardening.eps_scale * ramp), super().prepared(images, targets)
+        return training_batch(self.network, images, targets, eps, self.attack_steps, self.hardening.travel)
+
+    def validation_step(self, batch: Pairs, index: int) -> None:
+        super().validation_step(batch, index)
+        if self.hardening and index * self.recipe.batch_size < _WATCHED:
+            budget = Budget("linf", self.eps, rounded=False)
+            attacks = {"fgsm": Pgd(budget, 1, 1, random_start=False), "pgd": Pgd(budget, _WATCH_STEPS)}
+            for name, attack in attacks.items():
+                accuracy = self.measure(pgd_batch(self.network, *batch, attack), batch[1])["accuracy"]
+                self._log("val", {f"{name}_accuracy": accuracy}, len(batch[1]))
 
     def measure(self, images: Tensor, targets: Tensor) -> dict[str, Tensor]:
         loss = F.cross_entropy(logits := self(images), targets, label_smoothing=self.recipe.smoothing)

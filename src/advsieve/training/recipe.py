@@ -14,8 +14,9 @@ _NO_OTHER_KEYS = {"extra": "forbid"}
 class Recipe:
     """SGD with momentum 0.9. `one_cycle` warms the rate up and anneals it; otherwise it is constant.
 
-    `smoothing` is a classifier's label smoothing. An `optimizer` is called with the weights, and a
-    `scheduler`, which steps after each batch, with the optimiser.
+    `smoothing` is a classifier's label smoothing. With a `muon` rate, the built-in network's filters learn
+    by Muon; other networks are not affected. An `optimizer` is called with the weights, and a `scheduler`,
+    which steps after each batch, with the optimiser.
     """
 
     __pydantic_config__ = _NO_OTHER_KEYS
@@ -30,9 +31,13 @@ class Recipe:
     smoothing: float = 0.1
     optimizer: Callable[..., Any] | None = None
     scheduler: Callable[..., Any] | None = None
+    muon: float = 0.0
 
     def __post_init__(self) -> None:
-        counts, sizes = (self.epochs, self.batch_size), (self.weight_decay, self.shift, self.smoothing)
+        counts, sizes = (
+            (self.epochs, self.batch_size),
+            (self.weight_decay, self.shift, self.smoothing, self.muon),
+        )
         if min(counts) < 1 or not self.rate > 0 or min(sizes) < 0 or self.smoothing >= 1:
             raise InputError(
                 "Training needs epochs and batch_size of at least 1, a positive rate, smoothing below 1, "
@@ -42,17 +47,23 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Hardening:
-    """PGD of `steps` steps that add up to `travel` budgets, at `eps_scale` times ε."""
+    """An attack at `eps_scale` times ε: one step from a noisy start, or PGD whose `steps` add up to
+    `travel` budgets. The weights are averaged over about the last `average` of the run.
+    """
 
     __pydantic_config__ = _NO_OTHER_KEYS
 
-    steps: int
+    steps: int = 1
     travel: float = 2.5
     eps_scale: float = 1.0
+    average: float = 0.0
 
     def __post_init__(self) -> None:
-        if self.steps < 1 or min(self.travel, self.eps_scale) <= 0:
-            raise InputError("Hardening needs steps of at least 1, and a positive travel and eps_scale.")
+        if self.steps < 1 or min(self.travel, self.eps_scale) <= 0 or not 0 <= self.average <= 1:
+            raise InputError(
+                "Hardening needs steps of at least 1, a positive travel and eps_scale, and an average "
+                "from 0 to 1."
+            )
 
 
 @dataclass(frozen=True)

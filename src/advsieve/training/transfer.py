@@ -33,6 +33,7 @@ class Transfer(Attack):
     on those that it attacks.
     """
 
+    rung = "transfer"
     steps: int = 20
     network: str | None = None
     weights: str | None = None

@@ -46,7 +46,7 @@ def filter_groups(noisy: Tensor, pilot: Tensor | None, matches: Matches, jobs: J
             *(estimates, weights, height, width, references),
             *(stage.group, max(stage.group, _SMALLEST_PRODUCT), pilot is not None),
         )
-    return estimates / local_mean(F.pad(weights, [BLOCK - 1, 0] * 2), torch.from_numpy(KAISER))
+    return estimates / local_mean(F.pad(weights, [BLOCK - 1, 0] * 2), KAISER.tolist())
 
 
 def score_candidates(clean: Tensor, attacked: Tensor, changes: Tensor, recipes: Tensor) -> Tensor:

@@ -37,8 +37,9 @@ class FusedDetector(ClassifierDetector):
     all but the `doubted` share of clean images. Only the others get the remaining views.
     """
 
-    learns = True
+    learns = traceable = spares_harmless = True
     first_view: Tensor  # its place among the parts, or −1
+    _first_view = -1  # the same as a number, since a graph cannot branch on a tensor
     gate: Tensor  # the screen's log-odds below which an image is settled
 
     def __init__(
@@ -71,6 +72,7 @@ class FusedDetector(ClassifierDetector):
         self.screen, self.judge = Perceptron(), Perceptron()
         self.register_buffer("first_view", torch.tensor(-1))
         self.register_buffer("gate", torch.tensor(0.0))
+        self.register_load_state_dict_post_hook(_read_first_view)
 
     def fit_to(self, data: "FitData") -> None:
         examples = varied_examples(data, self.families, self.lessons)
@@ -100,6 +102,7 @@ class FusedDetector(ClassifierDetector):
             if part in VIEWS
         }
         self.first_view.fill_(max(telling, key=telling.__getitem__, default=-1))
+        _read_first_view(self)
         widths = [len(spans[part]) for part in self._cheap_parts()]
         self.screen.fit(self._cheap_columns(clean), self._cheap_columns(attacked), widths)
         self.judge.fit(clean, attacked, [*map(len, spans.values())])
@@ -121,29 +124,55 @@ class FusedDetector(ClassifierDetector):
         images = as_images(images)
         return self.score_given(images, self.logits(images)) if len(images) else images.new_zeros(0)
 
+    @property
+    def evidence(self) -> Sequence[str]:
+        return self.parts
+
     def score_given(self, images: Tensor, logits: Tensor) -> Tensor:
+        return self.explained(images, logits)[0]
+
+    def explained(self, images: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+        if torch.compiler.is_compiling():
+            # A graph has no cascade, so every image gets every view.
+            rows = rows_of(logits, observed(images, self.parts, self.logits), self.parts)
+            scores = self.score_rows(rows)
+            screened = self._weightiest(self.screen, self._cheap_columns(rows), self._cheap_parts())
+            return scores, torch.where(scores < 0, screened, self._weightiest(self.judge, rows, self.parts))
         size = batch_size_for(images)
         with full_precision():
-            return torch.cat([*map(self._cascade, images.split(size), logits.split(size))])
+            scores, evidence = map(
+                torch.cat, zip(*map(self._cascade, images.split(size), logits.split(size)), strict=True)
+            )
+        return scores, evidence
 
-    def _cascade(self, images: Tensor, logits: Tensor) -> Tensor:
+    def _cascade(self, images: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
         """`score_rows`, measuring no more than it needs."""
         check_fitted(self.screen.mean)
         cheap = self._cheap_parts()
         seen = observed(images, cheap, self.logits)
-        scores = self.screen(rows_of(logits, seen, cheap)) - self.gate.to(logits)
+        scores = self.screen(rows := rows_of(logits, seen, cheap)) - self.gate.to(logits)
+        evidence = self._weightiest(self.screen, rows, cheap)
         if not (doubted := scores >= 0).any():
-            return scores
+            return scores, evidence
         rest = observed(images[doubted], [part for part in self.parts if part not in cheap], self.logits)
         rows = rows_of(
             logits[doubted], rest | {part: each[doubted] for part, each in seen.items()}, self.parts
         )
-        return scores.masked_scatter(doubted, self.score_rows(rows))
+        evidence[doubted] = self._weightiest(self.judge, rows, self.parts)
+        return scores.masked_scatter(doubted, self.score_rows(rows)), evidence
+
+    def _weightiest(self, network: Perceptron, rows: Tensor, parts: Sequence[str]) -> Tensor:
+        found = network.weightiest(rows.detach(), [*map(len, spans_of(parts, rows.shape[1]).values())])
+        return found.new_tensor([self.parts.index(part) for part in parts])[found].to(rows.device)
 
     def _cheap_columns(self, rows: Tensor) -> Tensor:
         spans = spans_of(self.parts, rows.shape[1])
         return rows[:, [at for part in self._cheap_parts() for at in spans[part]]]
 
     def _cheap_parts(self) -> list[str]:
-        first = int(self.first_view)
+        first = self._first_view
         return [part for at, part in enumerate(self.parts) if at == first or part in ("margin", *STATISTICS)]
+
+
+def _read_first_view(detector: FusedDetector, *_: object) -> None:
+    detector._first_view = int(detector.first_view)

@@ -32,7 +32,7 @@ def observed(images: Tensor, parts: Sequence[str], classify: Callable[[Tensor], 
     if views:
         # Together, which spares small batches most of the classifier's overhead.
         logits = classify(torch.cat([VIEWS[part](images, found) for part in views]))
-        seen |= dict(zip(views, logits.split(len(images)), strict=True))
+        seen |= dict(zip(views, logits.unflatten(0, (len(views), -1)).unbind(), strict=True))
     return seen
 
 
@@ -101,4 +101,9 @@ def _colour_nss(images: Tensor) -> Tensor:
     """The 18 features of the luminance and of each chroma plane, with their long tails drawn in."""
     planes = to_opponent(images) / images.shape[1] ** 0.5
     planes = torch.cat([planes[:, :1], planes[:, 1:] + 0.5], dim=1).clamp(0, 1)
-    return (20 * nss_features(planes.flatten(0, 1)[:, None])).asinh().view(len(images), -1)
+    return (
+        (20 * nss_features(planes.flatten(0, 1)[:, None]))
+        .asinh()
+        .unflatten(0, (-1, images.shape[1]))
+        .flatten(1)
+    )

@@ -13,6 +13,7 @@ class LinearFusedDetector(FusedDetector):
 
     learns = False
     fit_to, score_given = Detector.fit_to, Detector.score_given
+    explained, evidence = Detector.explained, Detector.evidence
 
     def _add_networks(self) -> None:
         self.experts = Experts()

@@ -28,7 +28,7 @@ def _widened(images: Tensor) -> Tensor:
     """From farther away and a little askew, with the border mirrored."""
     cos, sin = _WIDER * math.cos(_ASKEW), _WIDER * math.sin(_ASKEW)
     grid = F.affine_grid(images.new_tensor([[[cos, -sin, 0], [sin, cos, 0]]]), [1, *images.shape[1:]], False)
-    return F.grid_sample(images, grid.expand(len(images), -1, -1, -1), "bilinear", "reflection", False)
+    return F.grid_sample(images, grid.expand(images.shape[0], -1, -1, -1), "bilinear", "reflection", False)
 
 
 def _nudged(images: Tensor, residual: Tensor, levels: float) -> Tensor:

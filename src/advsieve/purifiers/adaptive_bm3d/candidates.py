@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from advsieve.bm3d.denoise import denoise
@@ -13,10 +14,12 @@ from advsieve.bm3d.profile import LAMBDA_PER_SIGMA
 
 _LEVELS = (0, 0.03, 0.07, 0.11, 0.16, 0.21, 0.27, 0.34, 0.45, 0.6, 0.85, 1.2, 1.7)
 # Each costs a pass of a large network, and few photos cannot tell more apart.
-_PHOTO_LEVELS, _PHOTO_NOISE = (0, 0.03, 0.2), (0.1, 0.2)
+_PHOTO_LEVELS, _PHOTO_NOISE = (0, 0.03), (0.05, 0.1, 0.16)
 # Pictures have little fine detail in colour, and attacks have much.
 _CHROMA = 1.7
-_DRAWS, _SIGMA_PER_NOISE, _PERIOD = 2, 0.92, 256
+_SIGMA_PER_NOISE, _PERIOD = 0.85, 256
+# The share of each side that `moved` cuts off at either end.
+_CROPPED = 1 / 32
 
 
 class Candidate(NamedTuple):
@@ -29,11 +32,16 @@ class Candidate(NamedTuple):
         if not self.lam:
             return images
         lam = [self.lam, *[_CHROMA * self.lam] * (images.shape[1] - 1)]
-        noisy = (
-            (images + self.noise * _noise(draw, images) for draw in range(_DRAWS)) if self.noise else [images]
-        )
-        total = sum(denoise(each, lam, profile=profile, backend=backend) for each in noisy)
-        return torch.clamp(total / (_DRAWS if self.noise else 1), 0, 1)  # type: ignore[arg-type]
+        noisy = images + self.noise * _noise(images) if self.noise else images
+        return denoise(noisy, lam, profile=profile, backend=backend).clamp(0, 1)
+
+
+def moved(images: Tensor) -> Tensor:
+    """Mirrored and a little closer. What a filter leaves of an attack then misses the classifier's grid."""
+    height, width = images.shape[2:]
+    top, left = round(_CROPPED * height), round(_CROPPED * width)
+    inner = images[..., top : height - top, left : width - left]
+    return F.interpolate(inner, (height, width), mode="bicubic").flip(3).clamp(0, 1)
 
 
 def candidates_for(
@@ -50,10 +58,10 @@ def candidates_for(
     return [*map(Candidate, sorted(set(grid))), *drowning]
 
 
-def _noise(draw: int, images: Tensor) -> Tensor:
+def _noise(images: Tensor) -> Tensor:
     """The same for every image, so that a verdict repeats. Its period is far beyond BM3D's reach."""
     channels, height, width = images.shape[1:]
-    tiles = _pattern()[draw, :channels].to(images).repeat(1, -(-height // _PERIOD), -(-width // _PERIOD))
+    tiles = _pattern()[:channels].to(images).repeat(1, -(-height // _PERIOD), -(-width // _PERIOD))
     return tiles[:, :height, :width]
 
 
@@ -61,4 +69,4 @@ def _noise(draw: int, images: Tensor) -> Tensor:
 def _pattern() -> Tensor:
     """Saved guards rely on this never changing, which NumPy promises of its legacy generator."""
     with torch.inference_mode(False):
-        return torch.from_numpy(np.random.RandomState(0).randn(_DRAWS, 3, _PERIOD, _PERIOD)).float()
+        return torch.from_numpy(np.random.RandomState(0).randn(3, _PERIOD, _PERIOD)).float()
