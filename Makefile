@@ -13,9 +13,7 @@ install: .venv/installed
 	touch $@
 
 demo: install
-	$(BIN)/python train.py dataset=mnist5k
-	$(BIN)/python evaluate.py dataset=mnist5k
-	$(BIN)/python evaluate.py detector=shuffle detector.shuffles=12 limit=3
+	$(BIN)/python docs/demo.py
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
@@ -49,6 +47,9 @@ gpu-experiments: install
 	$(BIN)/python -m benchmarks.detection screening --guard outputs/gpu/cifar10/guard --data-dir $(DATA) suite=repair limit=1000
 	$(BIN)/python train.py dataset=cifar10 data_dir=$(DATA) experiment=hardened classifier=cifar10_hardened_large output_dir=outputs/gpu/hardened
 	$(BIN)/python evaluate.py guard=outputs/gpu/hardened/guard data_dir=$(DATA) suite=adaptive limit=1000
+	$(BIN)/python train.py dataset=cifar10 data_dir=$(DATA) experiment=mixed classifier@companion=cifar10_hardened_large output_dir=outputs/gpu/mixed
+	$(BIN)/python evaluate.py guard=outputs/gpu/mixed/guard data_dir=$(DATA) suite=ladder limit=1000
+	$(BIN)/python train.py dataset=tiny_imagenet data_dir=$(DATA) output_dir=outputs/gpu/tiny_imagenet
 	$(BIN)/python evaluate.py experiment=shuffle_paper dataset=imagenet data_dir=$(DATA)
 	$(BIN)/python evaluate.py experiment=leaderboard guard=outputs/gpu/cifar10/guard data_dir=$(DATA) limit=1000
 	for set in mnist cifar10 tiny_imagenet; do $(BIN)/python train.py experiment=nss_paper dataset=$$set data_dir=$(DATA) || exit; done

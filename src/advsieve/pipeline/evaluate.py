@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
+from torch import nn
+
 from advsieve.adaptive.smallest import SmallestAttack
 from advsieve.adaptive.traits import NoDetector
 from advsieve.attacks.base import sent_through
@@ -14,6 +16,7 @@ from advsieve.errors import InputError
 from advsieve.guard.core import Guard
 from advsieve.loops.runtime import Runtime
 from advsieve.loops.store import weights_hash
+from advsieve.nets.pretrained import Normalised
 from advsieve.pipeline.certification import certified_accuracy
 from advsieve.pipeline.judge import AnyAttack, chunk_size, flags_after_changes, judge_guard
 from advsieve.pipeline.twin import attackers_guard
@@ -64,7 +67,7 @@ def evaluate(
         certified = certified_accuracy(runtime, guard, certification, some.images, labels)
     kind = type(guard.detector)
     described = {
-        "model": getattr(guard.classifier, "config", {}).get("name", type(guard.classifier).__name__),
+        "model": _name_of(guard.classifier),
         "weights_sha256": weights_hash(guard.classifier),
         "detector": None
         if bare
@@ -89,6 +92,14 @@ def evaluate(
         next((each.distance for each in judged.values() if each.distance is not None), None),
         guard.provenance.class_names or test.class_names,
     )
+
+
+def _name_of(classifier: nn.Module) -> str:
+    """A library's name for it, or else its class's."""
+    if type(classifier) is Normalised:
+        return _name_of(classifier.net)
+    named = isinstance(classifier, Normalised) and getattr(classifier, "config", {}).get("name")
+    return named or type(classifier).__name__
 
 
 def _described(attack: AnyAttack) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from advsieve.attacks.budget import Budget
-from advsieve.attacks.pgd import short_pgd
+from advsieve.attacks.pgd import Pgd
 from advsieve.attacks.upload import Upload
 from advsieve.errors import InputError
 from advsieve.images import Pairs, is_small
@@ -22,6 +22,8 @@ from advsieve.training.modules import ChanceModule
 
 _SEARCHED_PIXELS, _PHOTO_PAIRS = 2**24, 120
 _HELD_OUT_EVERY = 5
+# A shorter attack is undone too easily, and would teach filters that are too mild.
+_STEPS = 8
 # A label's merit rises from 0 to 1 with its lead at this slope, which tells more than a count.
 _SLOPE = 2.0
 # It loses this share of the SSIM that the filter loses: enough to settle ties and no more.
@@ -106,7 +108,7 @@ def _examples(purifier: AdaptiveBm3d, data: FitData) -> Pairs:
     forms = [
         images,
         *(
-            data.first_attacked(short_pgd(level / 255, images.shape[1:]), len(images)).images
+            data.first_attacked(Pgd(Budget("linf", level / 255), _STEPS), len(images)).images
             for level in levels
         ),
     ]
