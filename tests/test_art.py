@@ -1,3 +1,4 @@
+import copy
 from importlib import import_module
 
 import numpy as np
@@ -51,7 +52,7 @@ def test_the_detector_and_the_preprocessor(art, digit_guard, digits):
     images, labels = (column[:16] for column in digits)
     network = nn.Sequential(digit_guard.classifier)
     purifying = PyTorchClassifier(
-        network,
+        copy.deepcopy(network),
         nn.CrossEntropyLoss(),
         (1, 28, 28),
         10,

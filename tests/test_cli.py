@@ -188,7 +188,7 @@ def test_every_config_gives_valid_settings(path):
         {name: build.attack(settings, settings.attack)} if group == "attack" else build.attacks(settings)
     )
     for key, attack in attacks.items():
-        assert isinstance(attack, Adaptive) == key.startswith("adaptive")
+        assert isinstance(attack, Adaptive) == key.startswith(("adaptive", "queries", "own_guard"))
         assert getattr(attack, "targeted", False) == ("targeted" in key)
         if key.startswith(("pgd", "fgsm", "adaptive")):
             assert attack.budget.norm == ("l2" if "l2" in key else "l1" if "l1" in key else "linf")

@@ -18,7 +18,7 @@ from omegaconf import OmegaConf
 from torch import nn
 from torchvision import models, transforms
 
-from advsieve import Guard, InputError, audit, load_classifier
+from advsieve import FusedDetector, Guard, InputError, audit, load_classifier
 from advsieve.attacks.base import run_attack
 from advsieve.attacks.budget import Budget
 from advsieve.attacks.pgd import Pgd
@@ -154,7 +154,8 @@ def test_such_models_can_be_guarded_saved_and_audited(wrapper, digits, tmp_path)
     means = torch.stack([images[labels == digit].mean(0).flatten() for digit in range(10)])
     network[1].weight.data = nn.functional.normalize(means) * 4
     wrapped = WRAPPERS[wrapper](network, images[:2])
-    guard = Guard.fit(wrapped, images[:80], labels[:80], 0.2, 0.1, progress=False)
+    detector = FusedDetector(wrapped, families=["fgsm", "pgd", "deepfool", "upload", "transfer"])
+    guard = Guard.fit(wrapped, images[:80], labels[:80], 0.2, 0.1, detector=detector, progress=False)
     guard.save(tmp_path)
     made = run_attack(Pgd(Budget("linf", 0.2), 5), wrapped, images[100:250], labels[100:250], 0)
     verdict, again = guard(made.images), Guard.load(tmp_path, wrapped)(made.images)

@@ -122,7 +122,7 @@ def test_a_failed_check_never_passes_the_gate(pictures, capsys):
 
 
 def test_the_command_climbs_the_whole_ladder_on_a_guard(pictures):
-    assert command("audit", "in", "--guard", "guard", *pictures[2:], "--limit", 4) == 0
+    assert command("audit", "in", "--guard", "guard", *pictures[2:], "--limit", 2) == 0
     rates = [row["wrong and not flagged"] for row in tables(Path("out"))["ladder"].values()][1:]
     assert len(rates) == 5 and rates == sorted(rates) and rates[2] == 0 and rates[-1] == 1
     attacks = json.loads(Path("out/metrics.json").read_text())["attacks"]

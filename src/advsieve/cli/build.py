@@ -29,9 +29,10 @@ METHODS = {
     "rays": "advsieve.attacks.rays.RayS",
     "transfer": "advsieve.training.transfer.Transfer",
     "evolution": "advsieve.attacks.evolution.Evolution",
-    "smallest": "advsieve.adaptive.smallest.SmallestAttack",
     "art": "advsieve.art.ArtAttack",
 }
+# Those of an attacker who aims at the guard too.
+_AWARE = {"audit": "advsieve.adaptive.plan.Adaptive", "smallest": "advsieve.adaptive.smallest.SmallestAttack"}
 
 
 def factory(config: Built, key: str = "") -> partial[Any]:
@@ -110,11 +111,11 @@ def attack(settings: Settings, wanted: AttackSettings) -> Any:
     upload = None if wanted.upload is None else factory({"_target_": "advsieve.Upload"} | wanted.upload)()
     threat = factory(wanted.threat, "threat") if wanted.threat else Budget
     config = dict(wanted.model_extra or {})
-    if (method := config.pop("method", "pgd")) not in METHODS:
-        raise InputError(f"There is no attack method {method!r}. Choose from: {', '.join(METHODS)}.")
-    target = METHODS[method]
-    if wanted.knows != "classifier" and method != "smallest":
-        target, config["knows"] = "advsieve.adaptive.plan.Adaptive", wanted.knows
+    methods = METHODS if wanted.knows == "classifier" else _AWARE
+    if (method := config.pop("method", next(iter(methods)))) not in methods:
+        raise InputError(f"There is no attack method {method!r}. Choose from: {', '.join(methods)}.")
+    target = methods[method]
+    config |= {"knows": wanted.knows} if method == "audit" else {}
     try:
         budget = threat(wanted.norm, usual if wanted.eps is None else wanted.eps, wanted.rounded, upload)
         return factory({"_target_": target} | config)(budget=budget)

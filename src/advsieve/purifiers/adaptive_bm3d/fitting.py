@@ -24,7 +24,7 @@ _SEARCHED_PIXELS, _PHOTO_PAIRS = 2**24, 120
 _HELD_OUT_EVERY = 5
 # A shorter attack is undone too easily, and would teach filters that are too mild.
 _STEPS = 8
-# A label's merit rises from 0 to 1 with its lead at this slope, which tells more than a count.
+# A right label's merit is 1. Photos are few, so theirs rises with the label's lead at this slope.
 _SLOPE = 2.0
 # It loses this share of the SSIM that the filter loses: enough to settle ties and no more.
 _SSIM_WEIGHT = 0.05
@@ -120,7 +120,7 @@ def _search(purifier: AdaptiveBm3d, data: FitData, images: Tensor, clean: Tensor
     """N×views×M: whether each candidate gives each image the `right` label, and its `merit`."""
     # The package would take months, so it never does the search.
     backend = "auto" if purifier.backend == "package" else purifier.backend
-    views = [lambda each: each] if is_small(images.shape[1:]) else [lambda each: each, moved]
+    views = [lambda each: each] if (small := is_small(images.shape[1:])) else [lambda each: each, moved]
 
     def work(images: Tensor, clean: Tensor, labels: Tensor) -> Tensors:
         leads, losses = [], []
@@ -130,7 +130,8 @@ def _search(purifier: AdaptiveBm3d, data: FitData, images: Tensor, clean: Tensor
             logits = (logits_in_batches(data.classifier, view(purified), half) for view in views)
             leads.append(torch.stack([-margin_against(each, labels) for each in logits], dim=1))
         lead, lost = torch.stack(leads, dim=2).nan_to_num(-torch.inf), torch.stack(losses, dim=1)[:, None]
-        return {"right": lead > 0, "merit": (_SLOPE * lead).sigmoid() * (1 - _SSIM_WEIGHT * lost.clamp(0, 1))}
+        worth = lead > 0 if small else (_SLOPE * lead).sigmoid()
+        return {"right": lead > 0, "merit": worth * (1 - _SSIM_WEIGHT * lost.clamp(0, 1))}
 
     cache = "lambda", (purifier.candidates, purifier.profile, half := data.half)
     return map_shards(
