@@ -3,7 +3,7 @@ finetune: true
 training:
   epochs: 10
   batch_size: 32
-  rate: 0.02
+  rate: 0.004
   one_cycle: true
   weight_decay: 1.0e-4
   shift: 2

@@ -1,16 +1,15 @@
 widths: [16, 48, 96]
 contrast: 20
-activation: silu
 hardening:
   steps: 4
   travel: 4
   eps_scale: 1.1
+  average: 0
 training:
-  epochs: 4
+  epochs: 3
   batch_size: 128
-  rate: 0.4
-  muon: 0.06
+  rate: 0.2
   one_cycle: true
-  weight_decay: 1.0e-4
+  weight_decay: 5.0e-4
   shift: 1
   flip: false

@@ -61,11 +61,10 @@ def breaking_point(distance: Tensor, norm: str) -> str:
     """From each image's smallest attack."""
     if not len(held := distance[distance > 0].sort().values):
         return "Every image has a wrong label before any attack."
-    sizes = {
-        word: float(held[math.ceil(share * len(held)) - 1])
-        for word, share in (("half", 0.5), ("nine in ten", 0.9))
-    }
-    told = [f"{word} fall by {size_text(size, norm)}" for word, size in sizes.items() if size < math.inf]
+    # The larger share speaks for both where they fall together.
+    shares = {"half": 0.5, "nine in ten": 0.9}
+    sizes = {float(held[math.ceil(share * len(held)) - 1]): word for word, share in shares.items()}
+    told = [f"{word} fall by {size_text(size, norm)}" for size, word in sizes.items() if size < math.inf]
     told += [f"no attack was found on {int(held.isinf().sum()):,}"] * bool(held.isinf().any())
     return f"Of {len(held):,} images that are labelled right, {', and '.join(told)}."
 
@@ -93,8 +92,8 @@ def not_tested(found: Mapping[str, Any], attacks: Attacks, certified: bool) -> l
     if not any(each["upload"] for each in attacks.values()):
         told.append("Attacks on whole files, through the resizing and JPEG.")
     told += [
-        f"More than {queries:,} queries an image in {name}."
-        for name, each in attacks.items()
+        f"An attacker who sends more than {queries:,} queries for an image."
+        for each in attacks.values()
         if each["rung"] == "queries" and (queries := each.get("effort", each).get("queries"))
     ]
     told.append("Printed or filmed attacks, poisoned training data, and pictures unlike these.")

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from advsieve.bm3d.denoise import denoise
 from advsieve.bm3d.profile import LAMBDA_PER_SIGMA
 from advsieve.errors import InputError
-from advsieve.images import is_small
 from advsieve.nets.adapter import labels_in, logits_of
 from advsieve.ops.devices import batch_size_for, evaluating
 
@@ -58,7 +57,5 @@ class Smoothed(nn.Module):
             images = self.denoiser(images)
         elif self.denoiser:
             lam = [LAMBDA_PER_SIGMA * self.sigma * each for each in _STRENGTHS[: images.shape[1]]]
-            # Small images have a noise-tuned copy, which makes up for the quicker profile.
-            profile = "fast" if is_small(images.shape[1:]) else "standard"
-            images = denoise(images, lam, profile=profile).clamp(0, 1)
+            images = denoise(images, lam, profile="fast").clamp(0, 1)
         return logits_of(self.classifier, images)
