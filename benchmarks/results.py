@@ -23,7 +23,7 @@ _PLACES = {
     r"(guard=|--guard )\S+": r"\1GUARD",
     r"--photos( [^-\s]\S*)+": "--photos PHOTOS...",
     r"--others \S+": "--others OTHERS",
-    r"(uploads \w+) \S+": r"\1 PHOTOS",
+    r"(uploads \w+|serving) \S+": r"\1 PHOTOS",
     r" (--output \S+|logger=\w+|trainer\.progress=\w+)": "",
 }
 

@@ -1,2 +1,2 @@
 defaults:
-  - finetune
+  - folder_hardened

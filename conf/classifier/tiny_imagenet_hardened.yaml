@@ -4,3 +4,4 @@ defaults:
 
 training:
   epochs: 6
+  rate: 0.02

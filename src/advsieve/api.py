@@ -92,7 +92,7 @@ def harden(
     eps: float = USUAL_EPS,
     *,
     epochs: int = 10,
-    rate: float = 0.004,
+    rate: float = 0.02,
     steps: int = 1,
     size: Size = None,
     resize: Resize = None,

@@ -100,7 +100,7 @@ def _recipes_for_given(arguments: list[str]) -> list[str]:
     keys = {argument.partition("=")[0] for argument in arguments}
     named = keys & {"classifier.name", "classifier._target_"}
     gentle = named and "experiment=hardened" in arguments and "classifier" not in keys
-    return ["classifier=finetune"] if gentle else []
+    return ["classifier=folder_hardened"] if gentle else []
 
 
 def _dataset_of_guard(arguments: list[str]) -> list[str]:
