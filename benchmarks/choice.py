@@ -27,5 +27,5 @@ if __name__ == "__main__":
     axes.set(
         xlabel="clean accuracy, %", ylabel="right or flagged under the audit, %", title="CIFAR-10, L∞ 8/255"
     )
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, loc="lower left")
     figure.savefig(ROOT / "docs/choice.png", dpi=130)

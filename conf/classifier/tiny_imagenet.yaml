@@ -5,7 +5,7 @@ finetune: true
 training:
   epochs: 1
   batch_size: 64
-  rate: 0.01
+  rate: 0.002
   one_cycle: true
   weight_decay: 1.0e-4
   shift: 4
