@@ -16,6 +16,7 @@ from advsieve.errors import InputError
 from advsieve.images import Pairs
 from advsieve.nets.adapter import logits_of
 from advsieve.nets.convnet import ConvNet
+from advsieve.ops.winograd import QuickConvolutions
 from advsieve.smoothing.classifier import Smoothed
 from advsieve.training.augment import augment
 from advsieve.training.hardening import OverfittingWatch, averaging, pgd_batch, training_batch
@@ -47,7 +48,10 @@ class Learner(LightningModule):
         raise NotImplementedError
 
     def training_step(self, batch: Pairs) -> Tensor:
-        self._log("train", measures := self.measure(self.prepared(*batch), batch[1]), len(batch[1]))
+        images = self.prepared(*batch)
+        with QuickConvolutions():
+            measures = self.measure(images, batch[1])
+        self._log("train", measures, len(images))
         return measures["loss"]
 
     def validation_step(self, batch: Pairs, index: int) -> None:

@@ -1,4 +1,4 @@
-"""Orthogonalised momentum (Muon; Jordan et al. 2024), which needs about half the epochs of plain SGD."""
+"""Orthogonalised momentum (Muon; Jordan et al. 2024), which learns more in an epoch than plain SGD."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
