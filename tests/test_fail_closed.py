@@ -108,12 +108,14 @@ def test_a_threshold_that_flags_nothing_is_refused_with_the_lowest_rate(digit_ne
         def score(self, images):
             return (images.float().std((1, 2, 3)) > 0).float()
 
-    scores = torch.tensor([0.5] * 90 + [1.0] * 9)
+    scores, bounded = torch.tensor([0.5] * 90 + [1.0] * 9), ShuffleDetect(digit_net, 5)
     with pytest.raises(InputError, match=r"false_alarm=0\.1 or more"):
-        check_can_flag(scores, 0.099, 1.0)
-    check_can_flag(scores, 0.1, 1.0)
+        check_can_flag(bounded, None, scores, 0.099)
+    check_can_flag(bounded, None, scores, 0.1)
     images, labels = (column[:140] for column in digits)
-    for detector, message in [(ShuffleDetect(digit_net, 5), "or more"), (Saturating(), "No rate works")]:
+    for detector, message in [(bounded, "or more"), (Saturating(), "No rate works")]:
+        with pytest.raises(InputError, match=message):
+            Guard(digit_net, detector, 0.5).calibrate(images)
         with pytest.raises(InputError, match=f"flag nothing.*{message}"):
             Guard.fit(digit_net, images, labels, false_alarm=0.02, **CHEAP | {"detector": detector})
 

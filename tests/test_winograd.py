@@ -1,0 +1,63 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from advsieve.attacks.pgd import gradient_of
+from advsieve.nets.convnet import ConvNet
+from advsieve.ops import winograd
+from advsieve.ops.winograd import QuickConvolutions, convolve
+from advsieve.training.fit import seeded
+
+
+def assert_near(ours, exact):
+    assert (ours - exact).abs().max() < 1e-4 * exact.std()
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    seen = []
+    monkeypatch.setattr(winograd, "convolve", lambda *each: seen.append(each) or convolve(*each))
+    return seen
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 3), (3, 5, 4, 4), (2, 33, 7, 10), (70, 8, 9, 5)])
+def test_values_and_gradients_are_those_of_a_convolution(shape):
+    generator = torch.Generator().manual_seed(0)
+    given = [torch.randn(each, generator=generator).requires_grad_() for each in (shape, (6, shape[1], 3, 3))]
+    results = []
+    for outputs in (convolve(*given), F.conv2d(*(each.double() for each in given), padding=1)):
+        first = torch.autograd.grad(outputs.square().sum(), given, create_graph=True)
+        results.append([outputs, *first, *torch.autograd.grad(first[0].square().sum(), given)])
+    for ours, exact in zip(*results, strict=True):
+        assert_near(ours, exact)
+
+
+@pytest.mark.parametrize(
+    ("settings", "quick"),
+    [
+        ({}, True),
+        ({"stride": 2}, False),
+        ({"dilation": 2}, False),
+        ({"groups": 2}, False),
+        ({"padding": 0}, False),
+        ({"padding": "same"}, False),
+        ({"padding_mode": "reflect"}, False),
+    ],
+)
+def test_any_layer_keeps_its_meaning_and_layout(calls, settings, quick):
+    layer = seeded(lambda: nn.Conv2d(64, 64, 3, **{"padding": 1} | settings), 0)
+    images = torch.randn(8, 64, 16, 16, generator=torch.Generator().manual_seed(0))
+    with QuickConvolutions():
+        ours = layer(images)
+    assert_near(ours, exact := layer(images))
+    assert (ours.stride(), bool(calls)) == (exact.stride(), quick)
+
+
+def test_an_attack_gets_the_networks_gradient_and_pays_for_no_other(calls, monkeypatch):
+    network = seeded(lambda: ConvNet(3, 10, [32, 32], activation="silu"), 0).eval()
+    images = torch.rand(8, 3, 32, 32, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    monkeypatch.setattr(winograd._FilterGradient, "backward", None)
+    ours = gradient_of(lambda each: network(each)[:, 0], images)[1]
+    assert calls
+    assert_near(ours, torch.autograd.grad(network(images)[:, 0].sum(), images)[0])
