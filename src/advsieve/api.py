@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from advsieve.adaptive.checks import Check, what_ran
 from advsieve.adaptive.plan import Adaptive, Effort
-from advsieve.adaptive.traits import unguarded
+from advsieve.adaptive.traits import as_guard
 from advsieve.attacks.base import Attack, check_labels, sent_through
 from advsieve.attacks.budget import Budget
 from advsieve.data.source import ImageSet, Source
@@ -147,7 +147,7 @@ def evaluate(
     from advsieve.cli.suites import suite_named
     from advsieve.pipeline import evaluate as pipeline
 
-    target = _as_guard(guard)
+    target = as_guard(guard)
     if eps is not None and not isinstance(suite, str):
         raise InputError("Attacks that are given have their own budgets. Leave eps out.")
     made = target.provenance
@@ -225,7 +225,7 @@ def audit(
     """
     from advsieve.pipeline.judge import judge_adaptive
 
-    target = _as_guard(guard)
+    target = as_guard(guard)
     if eps is None and norm == "l2":
         raise InputError("An L2 audit has no default budget. Give it one, such as eps=0.5.")
     if unknown := set(effort) - set(_EFFORT):
@@ -253,7 +253,3 @@ def audit(
         budget,
         review.get("ran", {}),
     )
-
-
-def _as_guard(network: nn.Module) -> Guard:
-    return network if isinstance(network, Guard) else unguarded(network)

@@ -5,8 +5,8 @@ import secrets
 import torch
 from torch import Tensor, nn
 
-from advsieve.adaptive.traits import unguarded
-from advsieve.guard.core import Guard, Images
+from advsieve.adaptive.traits import as_guard
+from advsieve.guard.core import Images
 from advsieve.ops.devices import device_of, placed
 from advsieve.purifiers import Purifier
 from advsieve.smoothing.certificates import Certificate, certificates
@@ -31,7 +31,7 @@ def certify(
     once that is settled. Without, it gets the largest that `draws` (1,000) can prove. A proof holds only
     for an image that was made without knowing the noise, so a `seed` is for experiments.
     """
-    guard = guard_or_classifier if isinstance(guard_or_classifier, Guard) else unguarded(guard_or_classifier)
+    guard = as_guard(guard_or_classifier)
     inputs: Tensor = guard.preprocess(images).detach()
     guard.check_shape(inputs)
     if isinstance(denoiser, Purifier):

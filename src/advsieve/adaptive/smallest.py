@@ -12,7 +12,7 @@ from advsieve.adaptive.ledger import UNDETECTED
 from advsieve.adaptive.plan import Effort, find_worst
 from advsieve.adaptive.scout import rival_lead, rivals_of
 from advsieve.adaptive.standin import StandIn
-from advsieve.adaptive.traits import Traits, probe, unguarded
+from advsieve.adaptive.traits import Traits, as_guard, probe
 from advsieve.attacks.budget import TOLERANCE, Budget
 from advsieve.errors import InputError
 from advsieve.guard.core import Guard, Images
@@ -75,7 +75,7 @@ def smallest_attack(
     The share of distances above ε is the accuracy at ε, or rather a bound on it from above. 8-bit images
     stay 8-bit, so their L∞ distances are whole grey levels.
     """
-    guard = guard_or_classifier if isinstance(guard_or_classifier, Guard) else unguarded(guard_or_classifier)
+    guard = as_guard(guard_or_classifier)
     attack, clean = SmallestAttack(Budget(norm, 1), steps, rivals, None), guard.preprocess(images).detach()
     truth, device = as_labels(labels, len(clean)), device_of(guard, clean.device)
     guard.check_shape(clean)
@@ -140,9 +140,10 @@ class _Search:
             far = self._length(live, aimed)
             # Once something is found, only less is worth trying.
             cap = self.moving[live] - 1 / 255 if self.levels else self.moving[live] * (1 - 0.05 / (step + 1))
-            change = (aimed - clean) * (cap / far.clamp(min=1e-12)).clamp(max=1)[:, None, None, None]
             if self.ball.norm == "linf":
                 change = (aimed - clean).clamp(-cap[:, None, None, None], cap[:, None, None, None])
+            else:
+                change = (aimed - clean) * (cap / far.clamp(min=1e-12)).clamp(max=1)[:, None, None, None]
             points[live] = self.ball.as_stored(clean + change)
             patience = _HOPELESS * (2 if step < 2 else 1) * self.moving[live]
             live = live[(self.moving[live] > floor) & (far <= patience) & (far > 0)]

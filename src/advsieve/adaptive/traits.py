@@ -36,6 +36,10 @@ def unguarded(classifier: nn.Module, preprocessing: Preprocessing | None = None)
     return _Unguarded(classifier, NoDetector(), 1.0, preprocessing=preprocessing)
 
 
+def as_guard(network: nn.Module) -> Guard:
+    return network if isinstance(network, Guard) else unguarded(network)
+
+
 def surrogate_of(guard: Guard) -> Callable[[Tensor], Tensor]:
     return getattr(guard.detector, "surrogate", guard.detector.score)
 

@@ -17,27 +17,25 @@ from advsieve.cli.labelled import GivenPictures
 from advsieve.cli.pictures import number, open_guard, printable
 from advsieve.cli.suites import suite_named
 from advsieve.data.imagenet import imagenet_names
-from advsieve.data.source import UNLABELLED, Source
+from advsieve.data.source import Source
 from advsieve.errors import InputError
 from advsieve.files import cache_folder
 from advsieve.guard.core import USUAL_EPS, Guard
 from advsieve.images import is_small
 from advsieve.loops.runtime import Runtime
 from advsieve.loops.store import Store
-from advsieve.nets.adapter import predict
 from advsieve.nets.behaviour import class_count, signature_of
 from advsieve.nets.named import load_classifier
 from advsieve.nets.pretrained import normalised
 from advsieve.pictures.choice import choose_preprocessing, own_preprocessing
 from advsieve.pipeline.evaluate import evaluate
-from advsieve.pipeline.vetting import check_agreement
+from advsieve.pipeline.vetting import check_test_labels
 from advsieve.report.evaluation import Evaluation
 from advsieve.report.ladder import ladder_table
 from advsieve.report.tables import print_tables
 
 # For small images, and for photos.
 _LIMITS, _QUERIES = {True: 1000, False: 100}, {True: 1000, False: 50}
-_LOOKED_AT = 64
 # Messages name the settings of `train`. Here they are options.
 _OPTIONS = {
     "dataset.labelled=false": "--unlabelled",
@@ -135,9 +133,7 @@ def _pictures(options: Namespace, guard: Guard, given: GivenPictures) -> tuple[S
         raise InputError("The guard was fitted on all of these pictures. Give others.")
     count = min(len(whole), options.limit or _LIMITS[is_small(preprocessing.shape)])
     test = whole.select(torch.linspace(0, len(whole) - 1, count).round().long().tolist())
-    if (test.labels != UNLABELLED).all() and ((made.accuracy or {}).get("value") or 1) > 0.6:
-        some = test.load(_LOOKED_AT)
-        check_agreement(some.labels, predict(classifier, some.images / 255), _LABEL_MEND, only_if_sure=True)
+    check_test_labels(guard, test, _LABEL_MEND)
     notes = [f"{seen:,} pictures that the guard was fitted on were left out."] * bool(seen)
     return test, notes + [f"{count:,} of {len(whole):,} pictures were attacked; see --limit."] * (
         count < len(whole)

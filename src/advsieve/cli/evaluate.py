@@ -10,7 +10,6 @@ from advsieve.cli.inputs import LABEL_MEND, named_classifier, open_data
 from advsieve.cli.overrides import chosen, refuse_unused, typed
 from advsieve.cli.session import announce, latest_guard, tracked, typed_command
 from advsieve.cli.settings import EvaluateSettings
-from advsieve.data.source import UNLABELLED
 from advsieve.data.splits import Splits
 from advsieve.detectors import Detector, ShuffleDetect
 from advsieve.errors import InputError
@@ -23,10 +22,8 @@ from advsieve.nets.behaviour import signature_of
 from advsieve.nets.named import is_factory, own_classifier
 from advsieve.pipeline.evaluate import evaluate
 from advsieve.pipeline.fit import FitPlan, calibrate, fit, fit_part
-from advsieve.pipeline.vetting import check_agreement, labels_of, predictions
+from advsieve.pipeline.vetting import check_test_labels, labels_of
 from advsieve.purifiers import Purifier
-
-_STRONG, _LOOKED_AT = 0.6, 64
 
 
 def run(settings: EvaluateSettings, folder: Path) -> None:
@@ -50,7 +47,8 @@ def run(settings: EvaluateSettings, folder: Path) -> None:
         if "folder" in guard.provenance.findings:
             announce(runtime, f"Guard: {guard.provenance.findings['folder']}")
         announce(runtime, f"Judging {len(test):,} of {len(splits.test):,} test images of {dataset.name}.")
-        _check_folder_labels(runtime, settings, guard, splits)
+        if dataset.name == "folder":
+            check_test_labels(guard, splits.test, LABEL_MEND)
         _refit(runtime, settings, guard, wanted, splits)
         notes = []
         if dataset.name == "photos" and len(splits.calibration):
@@ -191,13 +189,3 @@ def unused_settings(settings: EvaluateSettings, learning: bool) -> dict[str, str
     if not any(each.norm == "l2" and each.eps is None for each in attacks):
         unused["eps_l2"] = "no attack of this suite takes its L2 budget from there"
     return unused
-
-
-def _check_folder_labels(runtime: Runtime, settings: EvaluateSettings, guard: Guard, splits: Splits) -> None:
-    """A classifier that was weak from the start may be weak on a folder too."""
-    strong = ((guard.provenance.accuracy or {}).get("value") or 1) > _STRONG
-    if settings.dataset.name == "folder" and strong and (splits.test.labels != UNLABELLED).all():
-        some = splits.test.load(_LOOKED_AT)
-        check_agreement(
-            some.labels, predictions(runtime, guard.classifier, some), LABEL_MEND, only_if_sure=True
-        )

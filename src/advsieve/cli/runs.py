@@ -10,6 +10,7 @@ from advsieve.cli.settings import TrainSettings
 from advsieve.errors import InputError
 from advsieve.files import REPORT_FILES, set_aside, write_atomically
 from advsieve.guard.manifest import MANIFEST, read_manifest, write
+from advsieve.guard.provenance import Provenance
 
 _RECORD = "training.json"
 # These do not make it another guard.
@@ -51,11 +52,7 @@ def save_run(manifest: dict[str, Any], weights: bytes, folder: Path, settings: T
             with suppress(FileNotFoundError):
                 shutil.copy2(folder / _RECORD, kept)
             print(f"The guard that was there is kept in {kept}")
-    record = {
-        key: value
-        for key, value in manifest["about"].items()
-        if key not in ("fitted_on", "calibrated_on", "class_names")
-    }
+    record = Provenance.from_about(manifest["about"]).about(lists=False)
     write_atomically(
         folder / _RECORD, json.dumps(record | {"settings": essential(settings)}, indent=2) + "\n"
     )

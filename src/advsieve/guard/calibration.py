@@ -1,12 +1,18 @@
 """Thresholds with a stated false-alarm rate, and p-values."""
 
 import math
+from collections.abc import Sequence
 from fractions import Fraction
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from advsieve.detectors.base import above
 from advsieve.errors import InputError, check_rate
+from advsieve.images import as_images
+from advsieve.nets.behaviour import probe_images
+from advsieve.ops.devices import device_of, evaluating
 
 DEFAULT_FALSE_ALARM = 0.02
 # After a harmless change, false alarms may rise to this many times the rate.
@@ -41,9 +47,20 @@ def conformal_threshold(clean_scores: Tensor, false_alarm: float) -> float:
     return float(clean_scores.kthvalue(rank).values)
 
 
-def check_can_flag(clean_scores: Tensor, false_alarm: float, highest: float) -> None:
-    """Refuse a rate whose threshold no score can pass, as too many clean images get the `highest`."""
-    if conformal_threshold(clean_scores, false_alarm) < highest:
+def check_judged(judged: Tensor, names: Sequence[str], what: str) -> None:
+    if not judged.all():
+        rows = torch.nonzero(~judged)[:, 0].tolist()
+        others = f" and {len(rows) - 1} more" if rows[1:] else ""
+        raise InputError(
+            f"The {what} NaN or infinity for {names[rows[0]]}{others}. Remove such pictures, or mend "
+            "the cause: often a blank picture, divided by its own deviation."
+        )
+
+
+def check_can_flag(detector: nn.Module, clean: Tensor, clean_scores: Tensor, false_alarm: float) -> None:
+    """Refuse a rate whose threshold no score can pass, as too many clean images get the highest."""
+    highest = _highest_score(detector, clean, clean_scores)
+    if highest is None or conformal_threshold(clean_scores, false_alarm) < highest:
         return
     count, tied = len(clean_scores), int((clean_scores >= highest).sum())
     lowest = math.ceil(1000 * Fraction(tied + 1, count + 1)) / 1000
@@ -52,6 +69,18 @@ def check_can_flag(clean_scores: Tensor, false_alarm: float, highest: float) -> 
         f"At false_alarm={false_alarm:g} this detector would flag nothing: {tied} of {count} clean images "
         f"get its highest score. {mend} another detector."
     )
+
+
+@torch.no_grad()
+def _highest_score(detector: Any, clean: Tensor, scores: Tensor) -> float | None:
+    """A score that clean images share as their highest, and that noise cannot beat, is taken for a bound."""
+    if (stated := getattr(detector, "highest_score", None)) is not None or (scores == scores.max()).sum() < 2:
+        return stated
+    patterns = probe_images(clean.shape[1:])
+    noisy = torch.cat([patterns, *(patterns.lerp(each, 0.9) for each in as_images(clean[:4]).cpu())])
+    with evaluating(detector):
+        beaten = above(detector.score(noisy.to(device_of(detector, noisy.device))), float(scores.max())).any()
+    return None if beaten else float(scores.max())
 
 
 class Calibration:

@@ -20,6 +20,7 @@ from advsieve.guard.calibration import (
     Calibration,
     check_calibration_size,
     check_can_flag,
+    check_judged,
 )
 from advsieve.guard.companion import Companion
 from advsieve.guard.manifest import write
@@ -183,7 +184,7 @@ class Guard(nn.Module):
     def _repaired(
         self, images: Tensor, label: Tensor, score: Tensor, flagged: Tensor, *rest: Tensor
     ) -> tuple[Tensor, ...]:
-        if any(each is not None for each in (self.purifier, self.recovery, self.companion)):
+        if self.relabels:
             label = label.index_put((flagged,), self.recover(images[flagged]))
         return label, score, flagged, *rest
 
@@ -251,13 +252,8 @@ class Guard(nn.Module):
         check_calibration_size(len(rows), false_alarm, len(images) - len(rows))
         with evaluating(self):
             scores = torch.cat([*map(self.detector.score, self._batches(images[list(rows.values())]))])
-        if not scores.isfinite().all():
-            at = list(rows.values())[int(torch.nonzero(~scores.isfinite())[0])]
-            raise InputError(
-                f"The score of image {at} is NaN or infinity. Remove such images: often blank ones."
-            )
-        if (highest := getattr(self.detector, "highest_score", None)) is not None:
-            check_can_flag(scores, false_alarm, highest)
+        check_judged(scores.isfinite(), [f"image {at}" for at in rows.values()], "detector's score is")
+        check_can_flag(self.detector, images, scores, false_alarm)
         self.calibration = Calibration(scores[None])
         self.threshold = self.calibration.threshold(false_alarm)
         marks = {key: sorted({*getattr(made, key), *rows}) for key in ("fitted_on", "calibrated_on")}
@@ -285,6 +281,11 @@ class Guard(nn.Module):
         if self.purifier is not None:
             label[~sure] = predict(self.labeller, self._filtered(self.repair, images[~sure]))
         return label
+
+    @property
+    def relabels(self) -> bool:
+        """Whether a flagged image can get another label than the classifier's."""
+        return any(each is not None for each in (self.purifier, self.recovery, self.companion))
 
     @property
     def labeller(self) -> nn.Module:

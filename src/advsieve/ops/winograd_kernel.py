@@ -1,7 +1,6 @@
 """M X Mᵀ for every tile X of N×H×W×C images, and back, in Numba. Tiles are 36 × their count × C."""
 
 import numpy as np
-import torch
 from numba import prange, uint64
 from torch import Tensor
 
@@ -38,7 +37,14 @@ def _untile_threaded(bounds: np.ndarray, arguments: tuple) -> None:
 
 @compiled(fastmath={"contract"}, inline="always")
 def _mix(
-    out: np.ndarray, to: int, source: np.ndarray, at: int, step: int, length: int, matrix: np.ndarray, row: int
+    out: np.ndarray,
+    to: int,
+    source: np.ndarray,
+    at: int,
+    step: int,
+    length: int,
+    matrix: np.ndarray,
+    row: int,
 ) -> None:
     """A row of the matrix times six runs of the source, `step` apart."""
     a, b, c = matrix[row, 0], matrix[row, 1], matrix[row, 2]

@@ -12,13 +12,13 @@ from advsieve.attacks.budget import Budget
 from advsieve.data.harmless import HARMLESS, changed
 from advsieve.data.source import UNLABELLED, ImageSet
 from advsieve.detectors import Detector
-from advsieve.detectors.base import above
 from advsieve.errors import InputError
 from advsieve.guard.calibration import (
     DEFAULT_FALSE_ALARM,
     Calibration,
     check_calibration_size,
     check_can_flag,
+    check_judged,
 )
 from advsieve.guard.companion import Companion, least_lead
 from advsieve.guard.core import Guard, reseeded
@@ -29,13 +29,13 @@ from advsieve.loops.sets import FitData
 from advsieve.loops.shards import map_images
 from advsieve.metrics import rate
 from advsieve.nets.adapter import lead_in, logits_in_batches
-from advsieve.nets.behaviour import class_count, probe_images
-from advsieve.ops.devices import device_of, evaluating, is_tunable, placed
+from advsieve.nets.behaviour import class_count
+from advsieve.ops.devices import device_of, is_tunable, placed
 from advsieve.part import Part
 from advsieve.pictures.preprocessing import Preprocessing
 from advsieve.pipeline.certification import fit_noise_tuned
 from advsieve.pipeline.recovery import fit_recovery, recovery_plan
-from advsieve.pipeline.vetting import check_agreement, check_judged, labels_of, predictions
+from advsieve.pipeline.vetting import check_agreement, labels_of, predictions
 from advsieve.purifiers import Purifier
 from advsieve.training.recipe import RecoveryPlan, SmoothingPlan
 
@@ -210,8 +210,8 @@ def calibrate(
     score, wanted = reseeded(detector, runtime.seed).score, false_alarm or DEFAULT_FALSE_ALARM
     scores = map_images(runtime, "Calibrating", score, detector, clean.images, ("scores", runtime.seed))
     check_judged(scores.isfinite(), clean.names, "detector's score is")
-    if not may_flag_nothing and (highest := _highest_score(detector, clean.images, scores)) is not None:
-        check_can_flag(scores, wanted, highest)
+    if not may_flag_nothing:
+        check_can_flag(detector, clean.images, scores, wanted)
     rows = [scores]
     # On photos this would add half to the cost of a fit, and their few scores would decide it by chance.
     if getattr(detector, "spares_harmless", False) and is_small(clean.images.shape[1:]):
@@ -222,15 +222,3 @@ def calibrate(
             )
             rows.append(torch.where(found.isfinite(), found, scores))
     return (calibration := Calibration(torch.stack(rows))).threshold(wanted), calibration
-
-
-@torch.no_grad()
-def _highest_score(detector: Detector, clean: Tensor, scores: Tensor) -> float | None:
-    """A score that clean images share as their highest, and that noise cannot beat, is taken for a bound."""
-    if detector.highest_score is not None or (scores == scores.max()).sum() < 2:
-        return detector.highest_score
-    patterns = probe_images(clean.shape[1:])
-    noisy = torch.cat([patterns, *(patterns.lerp(each / 255, 0.9) for each in clean[:4])])
-    with evaluating(detector):
-        beaten = above(detector.score(noisy.to(device_of(detector, noisy.device))), float(scores.max())).any()
-    return None if beaten else float(scores.max())

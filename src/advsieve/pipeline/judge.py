@@ -152,7 +152,7 @@ def judge_images(runtime: Runtime, name: str, guard: Guard, images: Tensor, labe
     def work(images: Tensor) -> Tensors:
         verdict = guard(images)
         purified_label = verdict.label.clone()
-        if any(each is not None for each in (guard.purifier, guard.recovery, guard.companion)):
+        if guard.relabels:
             purified_label[~verdict.flagged] = guard.recover(images[~verdict.flagged])
         return verdict._asdict() | {
             "classifier_label": verdict.classifier_label,

@@ -35,11 +35,16 @@ def recovery_plan(classifier: nn.Module, images: Tensor) -> RecoveryPlan | None:
 def fit_recovery(data: FitData, purifier: Purifier, plan: RecoveryPlan, examples: Pairs) -> nn.Module:
     runtime, (clean, labels) = data.runtime, (column[: plan.images] for column in examples)
     untargeted = Pgd(Budget("linf", data.eps), plan.attack_steps, half=data.half)
-    # With untargeted attacks alone, it could learn to read the label off the perturbation.
-    shares = {untargeted: np.s_[:], replace(untargeted, targeted=True): np.s_[::2]}
+    shares = {
+        "untargeted": (untargeted, np.s_[:]),
+        # With untargeted attacks alone, it could learn to read the label off the perturbation.
+        "targeted": (replace(untargeted, targeted=True), np.s_[::2]),
+        # One whole step leaves more behind the purifier than many small ones do.
+        "in one step": (replace(untargeted, steps=1, travel=1, random_start=False), np.s_[1::2]),
+    }
     images, truths = [clean[1::_CLEAN_EVERY]], [labels[1::_CLEAN_EVERY]]
-    for attack, share in shares.items():
-        title = f"Attacking for recovery, {'targeted' if attack.targeted else 'untargeted'}"
+    for kind, (attack, share) in shares.items():
+        title = f"Attacking for recovery, {kind}"
         images.append(data.attacked(title, attack, clean[share], labels[share]).images)
         truths.append(labels[share])
 

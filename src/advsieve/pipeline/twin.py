@@ -4,7 +4,7 @@ from advsieve.data.source import ImageSet
 from advsieve.detectors import Detector, FusedDetector
 from advsieve.detectors.curriculum import lesson_count
 from advsieve.detectors.fused.linear import LinearFusedDetector
-from advsieve.guard.calibration import Calibration
+from advsieve.guard.calibration import conformal_threshold
 from advsieve.guard.core import USUAL_EPS, Guard, reseeded
 from advsieve.loops.runtime import Runtime
 from advsieve.loops.sets import FitData
@@ -33,5 +33,5 @@ def attackers_guard(runtime: Runtime, guard: Guard, pictures: ImageSet) -> Guard
     scores = map_images(
         runtime, "Calibrating the attacker's guard", detector.score, detector, pictures.images
     )
-    threshold = Calibration(scores.nan_to_num(0)[None]).threshold(_CAUTIOUS_RATE)
+    threshold = conformal_threshold(scores.nan_to_num(0), _CAUTIOUS_RATE)
     return Guard(classifier, detector, threshold, preprocessing=guard.preprocessing)

@@ -1,29 +1,20 @@
 """Refusing pictures and labels that a guard must not be fitted or judged on."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
-from advsieve.data.source import UNLABELLED, ImageSet
+from advsieve.data.source import UNLABELLED, ImageSet, Source
 from advsieve.errors import InputError
+from advsieve.guard.calibration import check_judged
+from advsieve.guard.core import Guard
 from advsieve.loops.runtime import Runtime
 from advsieve.loops.sets import classify_set
 from advsieve.metrics import rate
-from advsieve.nets.adapter import NO_LABEL
+from advsieve.nets.adapter import NO_LABEL, predict
 
 # Cohen's κ below this is no better than chance, given this many images outside the commonest class.
 _LEAST_KAPPA, _FEWEST_OTHERS = 0.2, 10
-
-
-def check_judged(judged: Tensor, names: Sequence[str], what: str) -> None:
-    if not judged.all():
-        rows = torch.nonzero(~judged)[:, 0].tolist()
-        others = f" and {len(rows) - 1} more" if rows[1:] else ""
-        raise InputError(
-            f"The {what} NaN or infinity for {names[rows[0]]}{others}. Remove such pictures, or mend "
-            "the cause: often a blank picture, divided by its own deviation."
-        )
+_STRONG, _LOOKED_AT = 0.6, 64
 
 
 def predictions(runtime: Runtime, classifier: nn.Module, images: ImageSet) -> Tensor:
@@ -37,6 +28,19 @@ def predictions(runtime: Runtime, classifier: nn.Module, images: ImageSet) -> Te
 def labels_of(runtime: Runtime, classifier: nn.Module, images: ImageSet) -> Tensor:
     """The true labels or, where there are none, the classifier's."""
     return torch.where(images.labels == UNLABELLED, predictions(runtime, classifier, images), images.labels)
+
+
+def check_test_labels(guard: Guard, test: Source, mend: str) -> None:
+    """On a few pictures. A classifier that was weak from the start may be weak on these too."""
+    strong = ((guard.provenance.accuracy or {}).get("value") or 1) > _STRONG
+    if strong and (test.labels != UNLABELLED).all():
+        some = test.load(_LOOKED_AT)
+        check_judged(
+            (predicted := predict(guard.classifier, some.images / 255)) != NO_LABEL,
+            some.names,
+            "classifier gives",
+        )
+        check_agreement(some.labels, predicted, mend, only_if_sure=True)
 
 
 def check_agreement(labels: Tensor, predicted: Tensor, mend: str, only_if_sure: bool = False) -> None:

@@ -70,15 +70,17 @@ class Evaluation:
         return [name for name, each in self.attacks.items() if each["knows"] != "classifier"]
 
     @property
+    def _checks(self) -> list[Check]:
+        return [Check(**each) for review in self.reviews.values() for each in review["checks"]]
+
+    @property
     def doubts(self) -> list[str]:
         """The failed checks that could hide undetected errors."""
-        checks = (Check(**each) for review in self.reviews.values() for each in review["checks"])
-        return [check.name for check in checks if check.may_hide_errors]
+        return [check.name for check in self._checks if check.may_hide_errors]
 
     @property
     def failures(self) -> list[str]:
-        checks = (Check(**each) for review in self.reviews.values() for each in review["checks"])
-        return [str(check) for check in checks if check.passed is False]
+        return [str(check) for check in self._checks if check.passed is False]
 
     @cached_property
     def smallest(self) -> dict[str, Any] | None:

@@ -80,7 +80,7 @@ class RegressorPlan:
 
 @dataclass(frozen=True)
 class RecoveryPlan:
-    """Attack up to this many training images, and every second one also towards a random class."""
+    """Attack up to this many training images, each also in one step or towards a random class."""
 
     images: int
     training: Recipe
