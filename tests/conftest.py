@@ -13,10 +13,11 @@ if not torch.cuda.is_available():
 
 from commands import QUIET, SMALL, convnet
 
-from advsieve.cli.main import launch
+from advsieve.cli.main import keep_freed_memory, launch
 from advsieve.data.splits import open_splits
 from advsieve.nets.checkpoints import load_weights
 
+keep_freed_memory()
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 

@@ -3,7 +3,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from advsieve import Guard
 from advsieve.attacks.pgd import gradient_of
+from advsieve.detectors import MarginDetector
+from advsieve.nets.adapter import logits_of
 from advsieve.nets.convnet import ConvNet
 from advsieve.ops import winograd
 from advsieve.ops.winograd import QuickConvolutions, convolve
@@ -57,7 +60,9 @@ def test_any_layer_keeps_its_meaning_and_layout(calls, settings, quick):
 def test_an_attack_gets_the_networks_gradient_and_pays_for_no_other(calls, monkeypatch):
     network = seeded(lambda: ConvNet(3, 10, [32, 32], activation="silu"), 0).eval()
     images = torch.rand(8, 3, 32, 32, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    Guard(network, MarginDetector(network), -1.0)(images)
+    assert not calls  # a verdict keeps torch's own arithmetic
     monkeypatch.setattr(winograd._FilterGradient, "backward", None)
-    ours = gradient_of(lambda each: network(each)[:, 0], images)[1]
+    ours = gradient_of(lambda each: logits_of(network, each)[:, 0], images)[1]
     assert calls
     assert_near(ours, torch.autograd.grad(network(images)[:, 0].sum(), images)[0])

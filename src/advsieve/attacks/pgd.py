@@ -13,7 +13,6 @@ from advsieve.attacks.budget import Budget
 from advsieve.errors import InputError
 from advsieve.images import is_small
 from advsieve.nets.adapter import logits_of
-from advsieve.ops.winograd import QuickConvolutions
 
 _NUDGE = 0.5 / 255
 
@@ -49,8 +48,7 @@ def _differentiate(function: Callable[[Tensor], Tensor], images: Tensor) -> tupl
     # Both switches are needed inside Lightning's evaluation loop.
     with torch.inference_mode(False), torch.enable_grad():
         images = images.detach().clone().requires_grad_()
-        with QuickConvolutions():
-            values = function(images)
+        values = function(images)
         columns = values.reshape(len(images), -1).unbind(1) if values.requires_grad else ()
         gradients = [
             torch.autograd.grad(each.sum(), images, retain_graph=each is not columns[-1], allow_unused=True)[

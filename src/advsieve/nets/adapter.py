@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from advsieve.errors import InputError
 from advsieve.ops.devices import batch_size_for, device_of, eval_mode, evaluating, in_batches
+from advsieve.ops.winograd import QuickConvolutions
 
 # The label of an image whose logits are not numbers.
 NO_LABEL = -1
@@ -19,7 +20,10 @@ _MASKED_BELOW, _MASKED_GAP = -1e30, 30
 
 def logits_of(classifier: nn.Module, images: Tensor) -> Tensor:
     """N×K float32 logits with K ≥ 2. A single logit z stands for the two classes (0, z)."""
-    logits = _logits_in(_output_of(classifier, images), images.shape[0]).float()
+    attacked = not torch.compiler.is_compiling() and images.requires_grad and torch.is_grad_enabled()
+    with QuickConvolutions() if attacked else nullcontext():
+        output = _output_of(classifier, images)
+    logits = _logits_in(output, images.shape[0]).float()
     if logits.shape[1] == 1:
         return torch.cat([torch.zeros_like(logits), logits], dim=1)
     masked = logits < _MASKED_BELOW
