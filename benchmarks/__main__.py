@@ -47,6 +47,7 @@ def main() -> None:
         "gradient": denoising.gradient,
         "largest": denoising.largest,
         "nss": features.features,
+        "convolutions": attacking.convolutions,
         "art": attacking.against_art,
     }
     if peers.PEER_PYTHON.parents[1].joinpath("installed").exists():

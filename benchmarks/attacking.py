@@ -1,11 +1,13 @@
-"""Our PGD against ART's."""
+"""Our PGD against ART's, and the convolutions under it against torch's."""
 
 import copy
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import partial
 
 import torch
 from torch import nn
+from torchvision.models import resnet18
 
 from advsieve.attacks.base import run_attack
 from advsieve.attacks.budget import Budget
@@ -14,10 +16,11 @@ from advsieve.data.splits import open_splits
 from advsieve.loops.runtime import Runtime
 from advsieve.nets.adapter import predict
 from advsieve.nets.convnet import ConvNet
+from advsieve.ops.winograd import QuickConvolutions
 from advsieve.training import fit
 from advsieve.training.modules import ClassifierModule
 from advsieve.training.recipe import Recipe
-from benchmarks.measure import Row, race, timed
+from benchmarks.measure import Row, photo_crops, race, timed
 
 
 def against_art() -> Iterator[Row]:
@@ -73,4 +76,29 @@ def against_art() -> Iterator[Row]:
             "our s": own,
             "its s": theirs,
             "times faster": theirs / own,
+        }
+
+
+def convolutions() -> Iterator[Row]:
+    """A training step's forward and backward pass, with torch's convolutions and with Winograd's."""
+    networks = {
+        "cifar10": (ConvNet(3, 10, (40, 144, 192), whiten=True, activation="silu"), 256, 32),
+        "cifar10_hardened": (ConvNet(3, 10, (32, 112, 192), activation="silu"), 256, 32),
+        "ResNet-18": (resnet18(), 8, 224),
+    }
+
+    def step(network: nn.Module, images: torch.Tensor, quick: bool) -> None:
+        with QuickConvolutions() if quick else nullcontext():
+            logits = network(images)
+        logits.sum().backward()
+
+    for name, (network, count, size) in networks.items():
+        images = photo_crops(count, size)
+        runs = {str(quick): partial(timed, partial(step, network, images, quick)) for quick in (False, True)}
+        (theirs, _), (ours, _) = race(runs, 3).values()
+        yield {
+            "network": name,
+            "torch's ms": 1e3 * theirs,
+            "our ms": 1e3 * ours,
+            "times faster": theirs / ours,
         }

@@ -1,12 +1,10 @@
-widths: [32, 128, 256]
+widths: [32, 112, 192]
 activation: silu
-hardening:
-  eps_scale: 1.1
 training:
-  epochs: 24
+  epochs: 14
   batch_size: 256
   rate: 0.8
-  muon: 0.05
+  muon: 0.07
   one_cycle: true
   weight_decay: 1.0e-4
   smoothing: 0

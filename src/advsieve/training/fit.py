@@ -60,7 +60,8 @@ def train(
     network, name, store = learner.network, learner.name, runtime.store
     settings = learner.recipe, learner.settings, runtime.identity
     key = fingerprint(network, settings, data, runtime.seed, precision, runtime.processes)
-    if state := from_first_process(runtime, lambda: store.get(name, key)):
+    # Not under its name, so that a hardened classifier also serves as a companion.
+    if state := from_first_process(runtime, lambda: store.get("networks", key)):
         runtime.say(f"Reusing the trained {name} network.")
     else:
         module = ImageDataModule(data, validation, learner.recipe.batch_size, runtime.seed)
@@ -78,7 +79,7 @@ def train(
             state = trainer.strategy.broadcast(packed(network.state_dict()))
         network.zero_grad()
         if runtime.leads:
-            store.put(name, key, state)
+            store.put("networks", key, state)
             store.drop("epochs", key)
     network.load_state_dict(state)
     in_eval_mode(network)
