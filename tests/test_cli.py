@@ -300,3 +300,11 @@ def test_chunks_change_nothing(project, tmp_path, monkeypatch):
         metrics["attacks"]["pgd"] == whole[0]["attacks"]["pgd"]
         and sum(metrics["attacks"]["adaptive"]["found_by"].values()) > 20
     )
+
+
+def test_an_experiment_whose_header_is_not_first_is_refused_with_the_mend(tmp_path, capsys):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text("---\n# @package _global_\neps: 4/255\n")
+    with pytest.raises(SystemExit):
+        launch("train", ["--config-dir", str(tmp_path), "experiment=mine", f"output_dir={tmp_path / 'out'}"])
+    assert "its very first line" in capsys.readouterr().err

@@ -201,6 +201,15 @@ def test_resumed_training_gives_the_same_weights(digit_splits, tmp_path):
     assert not any((tmp_path / "epochs").iterdir())
 
 
+def test_a_trained_classifier_serves_as_a_companion(digit_splits, tmp_path):
+    data, epochs = digit_splits.train.load(64)[1:], []
+    runtime = Runtime("cpu", progress=False, store=Store(tmp_path), options=on_epoch_end(epochs.append))
+    networks = {name: convnet((4, 8)) for name in ("classifier", "companion")}
+    for name, network in networks.items():
+        train(runtime, ClassifierModule(network, Recipe(1, 32, 0.1), name), data, data)
+    assert epochs == [1] and len({*map(fingerprint, networks.values())}) == 1
+
+
 @pytest.mark.parametrize("writes", [0, 1])
 def test_a_full_disk_leaves_the_last_good_guard(
     digit_guard, fused_guard, digits, tmp_path, monkeypatch, writes

@@ -256,6 +256,9 @@ class EvaluateSettings(Settings):
 
 
 def parse(command: str, values: dict[str, Any]) -> Any:
+    # Hydra files a config under its group's name unless the header comes before all else.
+    if "experiment" in values:
+        raise InputError("The experiment's file must have `# @package _global_` as its very first line.")
     return converted(TrainSettings if command == "train" else EvaluateSettings, _with_factories(values))
 
 
