@@ -108,8 +108,7 @@ def test_other_detectors_rates_and_budgets(project, tmp_path, capsys):
 
 
 def test_the_default_is_resnet50_on_the_photos(tmp_path):
-    fewer = [f"~suite.attacks.{name}" for name in ("upload", "patch")]
-    metrics, rows = evaluate(tmp_path, "detector=shuffle", "detector.shuffles=2", "limit=1", *fewer)
+    metrics, rows = evaluate(tmp_path, "detector=shuffle", "detector.shuffles=4", "limit=1")
     assert metrics["setup"]["guard"]["classifier"] == "resnet50.tv_in1k"
     assert 281 <= int(rows[0]["label"]) <= 285  # the first photo is of a cat
     assert metrics["clean"]["accuracy"] == metrics["attacks"]["pgd"]["success_rate"] == 1
