@@ -74,8 +74,8 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
         (filters,), (of_images, _, of_filters) = context.saved_tensors, context.needs_input_grad
-        turned = filters.flip(2, 3).transpose(0, 1)
-        return convolve(gradient, turned) if of_images else None, None, gradient if of_filters else None
+        to_images = convolve(gradient, filters.flip(2, 3).transpose(0, 1)) if of_images else None
+        return to_images, None, gradient if of_filters else None
 
 
 class _FilterGradient(torch.autograd.Function):

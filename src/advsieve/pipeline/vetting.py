@@ -20,7 +20,10 @@ _STRONG, _LOOKED_AT = 0.6, 64
 def predictions(runtime: Runtime, classifier: nn.Module, images: ImageSet) -> Tensor:
     if not images.names:
         return images.labels
-    predicted = classify_set(runtime, classifier, images.images)
+    return _all_judged(classify_set(runtime, classifier, images.images), images)
+
+
+def _all_judged(predicted: Tensor, images: ImageSet) -> Tensor:
     check_judged(predicted != NO_LABEL, images.names, "classifier gives")
     return predicted
 
@@ -35,11 +38,7 @@ def check_test_labels(guard: Guard, test: Source, mend: str) -> None:
     strong = ((guard.provenance.accuracy or {}).get("value") or 1) > _STRONG
     if strong and (test.labels != UNLABELLED).all():
         some = test.load(_LOOKED_AT)
-        check_judged(
-            (predicted := predict(guard.classifier, some.images / 255)) != NO_LABEL,
-            some.names,
-            "classifier gives",
-        )
+        predicted = _all_judged(predict(guard.classifier, some.images / 255), some)
         check_agreement(some.labels, predicted, mend, only_if_sure=True)
 
 
