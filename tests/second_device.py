@@ -1,4 +1,4 @@
-"""A stand-in for a GPU. Its tensors live on the CPU, but refuse to mix with others or to become arrays."""
+"""A GPU, or else a stand-in whose tensors live on the CPU, but refuse to mix with others or become arrays."""
 
 import torch
 from pytorch_lightning.accelerators import CPUAccelerator
@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-DEVICE, CPU = torch.device("xpu", 0), torch.device("cpu")
+REAL = torch.cuda.is_available()
+DEVICE, CPU = torch.device("cuda" if REAL else "xpu", 0), torch.device("cpu")
 # These take tensors of any device.
 FREE = {
     "copy_",

@@ -1,16 +1,18 @@
-"""What a GPU needs, as far as a CPU can show it. This does not reach Triton, NCCL or CUDA's own kernels."""
+"""These run on a GPU if there is one. Elsewhere a stand-in shows what a CPU can."""
 
 import copy
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
-from second_device import CPU, DEVICE, Accelerator, SecondDevice, trainer_options
+from second_device import CPU, DEVICE, REAL, Accelerator, SecondDevice, trainer_options
 from torchvision import models
 
 import advsieve
 from advsieve import FusedDetector, Guard, Purifier
+from advsieve.attacks.base import run_attack
 from advsieve.attacks.budget import Budget
 from advsieve.attacks.pgd import Pgd
 from advsieve.bm3d import backends
@@ -32,10 +34,11 @@ DETECTORS = {
 @pytest.fixture
 def second_device(monkeypatch):
     def beside(_, seed, progress):
-        return Runtime(Accelerator(), trainer_options, precision="32-true", progress=False, seed=seed)
+        place = ("cuda", dict) if REAL else (Accelerator(), trainer_options)
+        return Runtime(*place, precision="auto" if REAL else "32-true", progress=False, seed=seed)
 
     monkeypatch.setattr(Runtime, "beside", beside)
-    with SecondDevice():
+    with nullcontext() if REAL else SecondDevice():
         yield
 
 
@@ -75,6 +78,29 @@ def test_a_guard_on_the_device_repairs_is_evaluated_and_comes_back_there(
     )
     result = advsieve.audit(loaded, images[64:66], labels[64:66], steps=1, rivals=1, queries=2, study=1)
     assert result.images.device == CPU and loaded(images[:2].to(DEVICE)).label.device == DEVICE
+
+
+@pytest.mark.skipif(not REAL, reason="needs a GPU")
+def test_a_gpu_gives_the_verdicts_of_a_cpu(fused_guard, digits):
+    images, labels = (column[:300] for column in digits)
+    attacked = run_attack(Pgd(Budget("linf", 0.2), 5), fused_guard.classifier, images, labels, 0).images
+    images = torch.cat([images, attacked / 255])
+    wanted, found = fused_guard(images), copy.deepcopy(fused_guard).to(DEVICE)(images)
+    assert 100 < wanted.flagged.sum() < 400 and torch.equal(found.flagged, wanted.flagged)
+    assert torch.allclose(found.score, wanted.score, atol=0.01)
+    assert (found.label != wanted.label).sum() <= 1  # BM3D's thresholds can round either way
+
+
+@pytest.mark.skipif(not REAL, reason="needs a GPU")
+def test_a_guard_on_a_gpu_is_calibrated_certified_and_attacked(fused_guard, digits):
+    guard, (images, labels) = copy.deepcopy(fused_guard).to(DEVICE), (column[:200] for column in digits)
+    guard.calibrate(images, 0.1)
+    assert 0 < guard(images).flagged.float().mean() <= 0.1
+    assert torch.equal(advsieve.certify(guard, images[:4], sigma=0.12, radius=0.1, seed=0).label, labels[:4])
+    here, there = (
+        advsieve.smallest_attack(each.classifier, images[:8], labels[:8]) for each in (fused_guard, guard)
+    )
+    assert torch.allclose(here.distance, there.distance, atol=3 / 255)
 
 
 @pytest.mark.parametrize("home", [CPU, DEVICE])
