@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -66,3 +68,19 @@ def test_an_attack_gets_the_networks_gradient_and_pays_for_no_other(calls, monke
     ours = gradient_of(lambda each: logits_of(network, each)[:, 0], images)[1]
     assert calls
     assert_near(ours, torch.autograd.grad(network(images)[:, 0].sum(), images)[0])
+
+
+def test_threads_and_the_default_dtype_change_nothing(request):
+    images, filters = torch.randn(5, 8, 9, 9), torch.randn(4, 8, 3, 3)
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    request.addfinalizer(partial(torch.set_default_dtype, torch.float32))
+    torch.set_num_threads(2)
+    torch.set_default_dtype(torch.float64)
+    assert_near(convolve(images, filters), F.conv2d(images, filters, padding=1))
+
+
+def test_a_network_may_change_the_result_in_place():
+    images, filters = torch.randn(2, 4, 5, 5, requires_grad=True), torch.randn(4, 4, 3, 3)
+    filters = filters.contiguous(memory_format=torch.channels_last)
+    results = convolve(images, filters), F.conv2d(images, filters, padding=1)
+    assert_near(*(torch.autograd.grad(each.relu_().sum(), images)[0] for each in results))

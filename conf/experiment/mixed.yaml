@@ -6,7 +6,7 @@ defaults:
   - override /smoothing: none
   - override /purifier: none
 
-give_up: 0.07  # the clean accuracy that the companion may cost
+give_up: null  # the clean accuracy that the companion may cost; null is 0.07
 companion:
   # With a name or weights it is taken as it is. With neither it is trained here: the built-in network if
   # the recipe has widths, and otherwise a copy of the classifier.

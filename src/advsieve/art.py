@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from advsieve.attacks.base import Attack
 from advsieve.errors import InputError
 from advsieve.guard.core import Guard
-from advsieve.nets.adapter import lead_in, logits_of
+from advsieve.nets.adapter import logits_of
 from advsieve.ops.bpda import with_identity_gradient
 from advsieve.ops.devices import device_of, evaluating
 
@@ -142,7 +142,7 @@ class _Gated(_Borrowed):
             return self._gated(images, logits, excess)
         own = logits_of(guard.companion.network, images)
         excess, own = torch.where(own.isfinite().all(1), excess, 1), own.nan_to_num(0, 0, 0)
-        decides = ((lead_in(own) > guard.companion.lead) | ((excess > 0) & (guard.purifier is None)))[:, None]
+        decides = (guard.companion.is_sure(own) | ((excess > 0) & (guard.purifier is None)))[:, None]
         if self.reject:
             return self._gated(images, torch.where(decides, own, logits), excess)
         return torch.where(decides, own, self._gated(images, logits, excess))

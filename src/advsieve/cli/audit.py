@@ -14,7 +14,8 @@ import torch
 from advsieve.adaptive.traits import unguarded
 from advsieve.attacks.budget import Budget
 from advsieve.cli.labelled import GivenPictures
-from advsieve.cli.pictures import number, open_guard, printable
+from advsieve.cli.numbers import number
+from advsieve.cli.pictures import open_guard, printable
 from advsieve.cli.suites import suite_named
 from advsieve.data.imagenet import imagenet_names
 from advsieve.data.source import Source

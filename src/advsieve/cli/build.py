@@ -14,7 +14,8 @@ from torch import nn
 from advsieve.adaptive.plan import Adaptive
 from advsieve.attacks.base import Attack
 from advsieve.attacks.budget import Budget
-from advsieve.cli.settings import AttackSettings, Built, Settings, converted, fraction
+from advsieve.cli.numbers import fraction
+from advsieve.cli.settings import AttackSettings, Built, Settings, converted
 from advsieve.detectors import DETECTORS, Detector
 from advsieve.errors import InputError
 from advsieve.nets.named import imported
@@ -111,8 +112,8 @@ def attack(settings: Settings, wanted: AttackSettings) -> Any:
     upload = None if wanted.upload is None else factory({"_target_": "advsieve.Upload"} | wanted.upload)()
     threat = factory(wanted.threat, "threat") if wanted.threat else Budget
     config = dict(wanted.model_extra or {})
-    methods = METHODS if wanted.knows == "classifier" else _AWARE
-    if (method := config.pop("method", next(iter(methods)))) not in methods:
+    methods, usual_method = (METHODS, "pgd") if wanted.knows == "classifier" else (_AWARE, "audit")
+    if (method := config.pop("method", usual_method)) not in methods:
         raise InputError(f"There is no attack method {method!r}. Choose from: {', '.join(methods)}.")
     target = methods[method]
     config |= {"knows": wanted.knows} if method == "audit" else {}

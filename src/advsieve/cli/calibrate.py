@@ -3,7 +3,8 @@
 import shutil
 from argparse import Namespace
 
-from advsieve.cli.pictures import find_files, number, open_guard
+from advsieve.cli.numbers import number
+from advsieve.cli.pictures import find_files, open_guard
 from advsieve.files import set_aside
 from advsieve.guard.calibration import check_calibration_size
 from advsieve.guard.manifest import MANIFEST

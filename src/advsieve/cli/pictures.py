@@ -4,7 +4,6 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
-from fractions import Fraction
 from pathlib import Path
 
 import torch
@@ -71,13 +70,3 @@ def progress(count: int) -> tqdm:
 def printable(text: object) -> str:
     """A file's name must not be able to steer the terminal."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))
-
-
-def number(text: str, option: str) -> float:
-    """Such as 0.02, 8/255 or 2%."""
-    try:
-        return float(Fraction(text.replace(" ", "").removesuffix("%")) / (100 if text.endswith("%") else 1))
-    except (ValueError, ZeroDivisionError, OverflowError):
-        raise InputError(
-            f"{option} must be a number or a fraction, such as 0.02 or 8/255, not {text!r}."
-        ) from None

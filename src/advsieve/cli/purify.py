@@ -15,8 +15,8 @@ from torch import Tensor
 from advsieve.bm3d.denoise import denoise
 from advsieve.bm3d.profile import LAMBDA_PER_SIGMA
 from advsieve.bm3d.strength import thresholds
+from advsieve.cli.numbers import number
 from advsieve.cli.pictures import UNREADABLE, find_files, open_guard, printable, progress
-from advsieve.cli.settings import fraction
 from advsieve.errors import InputError
 from advsieve.files import write_atomically
 from advsieve.ops.devices import device_of
@@ -109,10 +109,7 @@ def _purifier(options: Namespace) -> Filter:
     if options.guard is None:
         if options.classifier or options.detector or options.purifier:
             raise InputError("Code of your own has no effect without --guard. Give both, or neither.")
-        try:
-            sigma = options.sigma if options.sigma == "auto" else fraction(options.sigma)
-        except ValueError as error:
-            raise InputError(f"Cannot use --sigma {options.sigma}: {error}, or auto.") from error
+        sigma = options.sigma if options.sigma == "auto" else number(options.sigma, "--sigma", ", or auto")
         thresholds(torch.rand(1, 1, 8, 8), None, sigma)  # refuses a bad level before any file is read
         return lambda images: (denoise(images, lam := thresholds(images, None, sigma)), lam)
     guard = open_guard(options)

@@ -3,7 +3,6 @@
 import ast
 import difflib
 from collections.abc import Sequence
-from fractions import Fraction
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -23,6 +22,7 @@ from pydantic import (
     model_validator,
 )
 
+from advsieve.cli.numbers import fraction
 from advsieve.errors import InputError, check_eps, check_rate
 from advsieve.training.recipe import (
     Certification,
@@ -32,15 +32,6 @@ from advsieve.training.recipe import (
     RegressorPlan,
     SmoothingPlan,
 )
-
-
-def fraction(value: Any) -> float:
-    """Hydra hands `8/255` over as text."""
-    try:
-        return float(Fraction(str(value).replace(" ", "")))
-    except (ValueError, ZeroDivisionError, OverflowError):
-        raise ValueError("it must be a number or a fraction, such as 0.02 or 8/255") from None
-
 
 Number = Annotated[float, BeforeValidator(fraction)]
 UserPath = Annotated[Path, BeforeValidator(lambda value: Path(str(value)).expanduser())]

@@ -21,7 +21,10 @@ class Companion(nn.Module):
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Its labels, and where it is sure of them."""
         logits = logits_in_batches(self.network, images)
-        return labels_in(logits), lead_in(logits) > self.lead
+        return labels_in(logits), self.is_sure(logits)
+
+    def is_sure(self, logits: Tensor) -> Tensor:
+        return lead_in(logits) > self.lead
 
 
 def least_lead(logits: Tensor, labels: Tensor, classifier_right: Tensor, give_up: float) -> float:

@@ -25,6 +25,7 @@ def _powers(count: int) -> np.ndarray:
 
 _OF_INPUTS, _TO_OUTPUTS = np.linalg.inv(_powers(6)).T.astype("f4"), _powers(4).T.astype("f4")
 _OF_GRADIENTS = np.pad(_TO_OUTPUTS.T, ((0, 0), (1, 1)))
+_LAYOUT: dict[str, Any] = {"dtype": torch.float32, "device": "cpu", "memory_format": torch.channels_last}
 _OF_FILTERS = torch.tensor(np.kron(_powers(3), _powers(3)), dtype=torch.float32)
 
 
@@ -65,7 +66,7 @@ class _Convolution(torch.autograd.Function):
         context.save_for_backward(filters)
         count, width = filters.shape[:2]
         values = (_OF_FILTERS @ filters.permute(2, 3, 0, 1).reshape(9, -1)).view(36, count, width).mT
-        outputs = torch.empty(len(images), count, *images.shape[2:], memory_format=torch.channels_last)
+        outputs = torch.empty(len(images), count, *images.shape[2:], **_LAYOUT)
         for part, tiles in zip(_chunks(outputs), _tiled(images, _OF_INPUTS), strict=True):
             untile(tiles @ values, _TO_OUTPUTS, part.permute(0, 2, 3, 1))
         # As torch does, since a network may take a view of them.
@@ -107,4 +108,7 @@ def _chunks(images: Tensor) -> tuple[Tensor, ...]:
 def _tiled(images: Tensor, matrix: np.ndarray) -> Iterator[Tensor]:
     from advsieve.ops.winograd_kernel import tile
 
-    return (tile(part.permute(0, 2, 3, 1).contiguous(), matrix) for part in _chunks(images.detach()))
+    for part in _chunks(images.detach()):
+        tiles = part.new_empty(36, len(part) * _tiles_in(part), part.shape[1])
+        tile(part.permute(0, 2, 3, 1).contiguous(), matrix, tiles)
+        yield tiles

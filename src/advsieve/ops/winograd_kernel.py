@@ -9,12 +9,10 @@ from advsieve.ops.threads import compiled, run_tasks, threaded
 _kernel = compiled(fastmath={"contract"})
 
 
-def tile(images: Tensor, matrix: np.ndarray) -> Tensor:
-    """Tiles of 6×6 stand 4 apart, and start one pixel outside the image."""
-    count, height, width, channels = images.shape
-    tiles = images.new_empty(36, count * -(-height // 4) * -(-width // 4), channels)
-    run_tasks(_tile, _tile_threaded, count, images.numpy(), np.ascontiguousarray(matrix), tiles.numpy())
-    return tiles
+def tile(images: Tensor, matrix: np.ndarray, tiles: Tensor) -> None:
+    """Fill the tiles, which are 6×6, stand 4 apart, and start one pixel outside the image."""
+    arguments = images.numpy(), np.ascontiguousarray(matrix), tiles.numpy()
+    run_tasks(_tile, _tile_threaded, len(images), *arguments)
 
 
 def untile(tiles: Tensor, matrix: np.ndarray, images: Tensor) -> None:

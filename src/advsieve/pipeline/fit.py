@@ -28,7 +28,7 @@ from advsieve.loops.runtime import Runtime
 from advsieve.loops.sets import FitData
 from advsieve.loops.shards import map_images
 from advsieve.metrics import rate
-from advsieve.nets.adapter import lead_in, logits_in_batches
+from advsieve.nets.adapter import logits_in_batches
 from advsieve.nets.behaviour import class_count
 from advsieve.ops.devices import device_of, is_tunable, placed
 from advsieve.part import Part
@@ -167,7 +167,7 @@ def _companion(
         raise InputError("The companion returns probabilities. Remove its final softmax.")
     give_up = USUAL_GIVE_UP if plan.give_up is None else plan.give_up
     companion = Companion(network, least_lead(logits, labels, right, give_up))
-    sure, agrees = lead_in(logits) > companion.lead, logits.argmax(1) == labels
+    sure, agrees = companion.is_sure(logits), logits.argmax(1) == labels
     provenance.findings["companion"] = {
         "give_up": give_up,
         "decides": rate(sure)._asdict(),
