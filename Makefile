@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 # VapourSynth, a benchmark peer, needs Python 3.12 or 3.13.
 PEER_PYTHON ?= python3.12
 BIN := .venv/bin

@@ -72,7 +72,7 @@ class Bench:
         )
 
     def composed(self, *settings: str) -> EvaluateSettings:
-        with hydra.initialize_config_module("advsieve.conf", version_base="1.3"):
+        with hydra.initialize_config_module("advsieve.conf"):
             config = hydra.compose(
                 "evaluate",
                 [f"dataset={self.guard.about['dataset'] or 'imagenet'}", "output_dir=.", *settings],

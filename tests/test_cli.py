@@ -178,7 +178,7 @@ def test_every_config_gives_valid_settings(path):
     group, name = path.parent.name, path.stem
     evaluating = group == "suite" or name.startswith(("photos", "shuffle_paper", "leaderboard"))
     given = ["dataset=folder"] if group == "classifier" and name in ("folder", "imagenet") else []
-    with hydra.initialize_config_module("advsieve.conf", version_base="1.3"):
+    with hydra.initialize_config_module("advsieve.conf"):
         config = hydra.compose("evaluate" if evaluating else "train", [*given, f"{group}={name}"])
     settings = parse("evaluate" if evaluating else "train", OmegaConf.to_container(config, resolve=True))
     assert settings.linf == (76 / 255 if "mnist" in settings.dataset.name else 8 / 255)
@@ -257,7 +257,7 @@ def test_detector_options_are_read_as_typed():
 
 
 def test_the_default_settings_are_those_of_python():
-    with hydra.initialize_config_module("advsieve.conf", version_base="1.3"):
+    with hydra.initialize_config_module("advsieve.conf"):
         config = hydra.compose("train", ["dataset=folder"])
     settings = parse("train", OmegaConf.to_container(config, resolve=True))
     assert (

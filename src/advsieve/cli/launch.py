@@ -51,7 +51,7 @@ def run_with_hydra(command: str, arguments: list[str]) -> None:
         _check(command, settings, own.config_dir)
     typed = sys.argv
 
-    @hydra.main(config_path=f"pkg://{CONFIG}", config_name=command, version_base="1.3")
+    @hydra.main(config_path=f"pkg://{CONFIG}", config_name=command)
     def job(config: DictConfig) -> None:
         # Lightning starts the other processes with the command as it was typed.
         sys.argv = typed
@@ -124,7 +124,7 @@ def _check(command: str, arguments: list[str], own: Path | None = None) -> DictC
     """Compose the config once, to explain a mistake before Hydra suggests adding the mistyped key."""
     pairs = [argument.partition("=") for argument in arguments]
     search = [f"hydra.searchpath=[{_quoted(own.resolve())}]"] if own else []
-    with hydra.initialize_config_module(CONFIG, version_base="1.3"):
+    with hydra.initialize_config_module(CONFIG):
         choices = hydra.compose(command, return_hydra_config=True).hydra.runtime.choices
         groups = [name for name in choices if name.isidentifier()]
         for key, equals, value in pairs:

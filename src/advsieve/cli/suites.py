@@ -24,7 +24,7 @@ def suite_named(
     state = GlobalHydra.instance()
     theirs, state.hydra = state.hydra, None
     try:
-        with hydra.initialize_config_module(CONFIG, version_base="1.3"):
+        with hydra.initialize_config_module(CONFIG):
             values: Any = OmegaConf.to_container(hydra.compose("evaluate", choices), resolve=True)
     finally:
         GlobalHydra.instance().hydra = theirs
