@@ -10,6 +10,8 @@ from skimage import data
 # Triton reads this when it is first imported, which Lightning brings about.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+# Some tests load a model past advsieve, which would limit this. A far longer one overflows.
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "300"
 
 from commands import QUIET, SMALL, convnet
 

@@ -26,8 +26,8 @@ from advsieve.detectors.margin import MarginDetector
 from advsieve.loops.store import fingerprint
 from advsieve.nets.adapter import logits_of
 from advsieve.nets.checkpoints import load_weights
+from advsieve.pipeline.recovery import recovery_plan
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 QUICK = {"steps": 10, "queries": 5, "study": 0, "progress": False, "attacks": ("pgd", "rivals", "restarts")}
 Outputs = namedtuple("Outputs", ["logits", "aux_logits"])
 
@@ -50,6 +50,19 @@ def masked(value):
     return lambda network, images: nn.functional.pad(network(images), (0, 1), value=value)
 
 
+def exported(network, images):
+    return torch.export.export(network, (images,), dynamic_shapes=({0: torch.export.Dim.AUTO},)).module()
+
+
+def frozen(network, _):
+    """With no weights to tune."""
+    for part in network.modules():
+        for name, weights in list(part.named_parameters(recurse=False)):
+            delattr(part, name)
+            part.register_buffer(name, weights.detach())
+    return network
+
+
 WRAPPERS = {
     "plain": lambda network, _: network,
     ".logits": lambda network, _: Around(network, lambda net, x: SimpleNamespace(logits=net(x))),
@@ -62,9 +75,8 @@ WRAPPERS = {
     "bfloat16": lambda network, _: network.bfloat16(),
     "double": lambda network, _: network.double(),
     "autocast": lambda network, _: Around(network, autocast),
-    "scripted": lambda network, _: torch.jit.script(network),
-    "traced": lambda network, images: torch.jit.trace(network, images),
-    "frozen": lambda network, _: torch.jit.freeze(torch.jit.script(network.eval())),
+    "exported": exported,
+    "frozen": frozen,
     "in place": lambda network, _: Around(network, lambda net, x: net(x.mul_(2).sub_(1) / 2 + 0.5)),
     "masked": lambda network, _: Around(network, masked(-torch.inf)),
     "masked by the least float": lambda network, _: Around(network, masked(torch.finfo().min)),
@@ -146,7 +158,7 @@ def test_pgd_moves_black_pixels_behind_a_root():
 
 
 @pytest.mark.parametrize(
-    "wrapper", [".logits", "half", "autocast", "scripted", "frozen", "in place", "masked"]
+    "wrapper", [".logits", "half", "autocast", "exported", "frozen", "in place", "masked"]
 )
 def test_such_models_can_be_guarded_saved_and_audited(wrapper, digits, tmp_path):
     images, labels = digits
@@ -163,6 +175,12 @@ def test_such_models_can_be_guarded_saved_and_audited(wrapper, digits, tmp_path)
     assert all(torch.equal(*each) for each in zip(verdict, again, strict=True))
     result = audit(guard, images[:4], labels[:4], steps=3, rivals=1, queries=3, study=1, progress=False)
     assert result.budget.eps == 0.2 and result.defended_accuracy < 1
+
+
+@pytest.mark.parametrize("wrapper", ["plain", "exported", "frozen"])
+def test_only_a_model_that_can_be_trained_gets_a_recovery_classifier(wrapper, digit_net, digits):
+    network = WRAPPERS[wrapper](copy.deepcopy(digit_net), digits[0][:2])
+    assert (recovery_plan(network, digits[0]) is not None) == (wrapper == "plain")
 
 
 def test_threads_leave_a_model_in_train_mode_untouched(digit_net, digits):
@@ -249,7 +267,8 @@ def test_a_checkpoint_runs_no_code_and_unclear_ones_are_refused(tmp_path):
         torch.save(content, path)
         with pytest.raises(InputError, match=message):
             load_weights(target, path)
-    torch.jit.script(source).save(path)
+    with path.open("wb") as file:
+        torch.export.save(torch.export.export(nn.ReLU(), (torch.ones(1),)), file)
     with pytest.raises(InputError, match="module:factory"):
         load_weights(target, path)
 

@@ -5,6 +5,7 @@ import shutil
 import tarfile
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import pytest
 import timm
@@ -147,6 +148,12 @@ def test_a_hugging_face_model_without_a_head_is_refused(tiny_vit):
     tiny_vit[0].vit.save_pretrained(tiny_vit[1])
     with pytest.raises(InputError, match="no classification head"):
         load_classifier(str(tiny_vit[1]))
+
+
+def test_a_hub_timeout_of_decades_does_no_harm(monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+    huggingface_hub.close_session()
+    assert load_classifier("resnet18.a1_in1k")(torch.zeros(1, 3, 64, 64)).shape == (1, 1000)
 
 
 @pytest.mark.parametrize("name", ["resnet18.a1_in1k", "torchvision/resnet50", "microsoft/resnet-50"])

@@ -15,17 +15,24 @@ from advsieve.purifiers import AdaptiveBm3d
 from advsieve.purifiers.adaptive_bm3d.candidates import Candidate, candidates_for
 
 
-def test_the_cnn_filters_an_attack_harder_than_a_clean_image(digit_guard, digit_net, digits):
+def test_the_cnn_filters_an_attack_harder_than_a_clean_image(
+    digit_net, digit_splits, digits, monkeypatch, tmp_path
+):
+    monkeypatch.setattr("advsieve.pipeline.fit.recovery_plan", lambda *_: None)
+    # On half as many images, it is chance whether the CNN or the best constant wins.
+    taught = digit_splits.calibration.load()[1:]
+    Guard.fit(digit_net, *taught, 76 / 255, detector="margin", progress=False).save(tmp_path)
+    guard = Guard.load(tmp_path)
     images, labels = (column[:200] for column in digits)
     attacked = run_attack(Pgd(Budget("linf", 0.15), 10), digit_net, images, labels, 0).images / 255
-    purifier = digit_guard.purifier
+    purifier = guard.purifier
     assert purifier.choices(attacked).median() > purifier.choices(images).median()
 
     def accuracy(purify):
         return (digit_net(purify(torch.cat([images, attacked]))).argmax(1) == labels.repeat(2)).float().mean()
 
     constants = [accuracy(lambda x, each=each: each(x, "standard", "auto")) for each in purifier.candidates]
-    assert accuracy(digit_guard.purify) >= max(constants) - 0.02 > constants[0]
+    assert accuracy(guard.purify) >= max(constants) - 0.02 > constants[0]
 
 
 def test_a_cnn_that_does_worse_gives_way_to_the_best_constant(digit_net, digits, monkeypatch, tmp_path):

@@ -26,9 +26,10 @@ def test_the_shuffle_paper(tmp_path):
 
 
 # In millions, from torchvision's table of its weights.
-@pytest.mark.parametrize(
-    ("name", "size"), zip(NETWORKS, [138.4, 143.7, 25.6, 44.5, 60.2, 8.0, 14.1, 20.0, 3.5, 4.4], strict=True)
-)
+SIZES = [138.4, 143.7, 25.6, 44.5, 60.2, 8.0, 14.1, 20.0, 3.5, 4.4]
+
+
+@pytest.mark.parametrize(("name", "size"), [*zip(NETWORKS, SIZES, strict=True)])
 def test_the_papers_networks_build(name, size):
     with torch.device("meta"):
         network = (TimmNet if NETWORKS[name].startswith("timm") else TorchvisionNet)(NETWORKS[name])

@@ -111,7 +111,7 @@ def harden(
     check_eps(eps)
     given = load_classifier(classifier) if isinstance(classifier, str) else classifier
     if not is_tunable(given):
-        raise InputError("This classifier has no weights to train. Give one that is not frozen.")
+        raise InputError("This classifier cannot be trained. Give it before export or quantisation.")
     recipe = Recipe(epochs, 32, rate, one_cycle=True, weight_decay=1e-4, shift=2)
     hardening = Hardening(steps, average=0.05)
     with _beside(given, seed, progress) as runtime:

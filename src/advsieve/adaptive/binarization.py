@@ -13,7 +13,7 @@ from advsieve.adaptive.traits import probe
 from advsieve.attacks.budget import Budget
 from advsieve.guard.core import Guard
 from advsieve.nets.adapter import logits_of
-from advsieve.ops.devices import in_batches
+from advsieve.ops.devices import in_batches, in_eval_mode
 from advsieve.ops.residuals import contrast
 
 _INNER_POINTS = 32
@@ -60,7 +60,7 @@ def _plant(guard: Guard, image: Tensor, budget: Budget, generator: torch.Generat
             break
     else:
         return None
-    network = _Binarized(guard.classifier).eval()
+    network = in_eval_mode(_Binarized(guard.classifier))
     features = in_batches(network.features, torch.cat([image, points])).double()
     centred = features - features[:-1].mean(0)
     gram = centred @ centred.T

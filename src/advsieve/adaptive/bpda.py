@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from advsieve.nets.adapter import hookable, logits_of
+from advsieve.nets.adapter import logits_of
 from advsieve.ops.bpda import with_identity_gradient
 
 
@@ -21,7 +21,7 @@ def logits_past_preprocessing(classifier: nn.Module, images: Tensor) -> Tensor:
         first = layer
         return with_identity_gradient(inputs[0], images), *inputs[1:]
 
-    layers = (part for part in hookable(classifier)[1:] if list(part.parameters(recurse=False)))
+    layers = (part for part in [*classifier.modules()][1:] if list(part.parameters(recurse=False)))
     hooks = [layer.register_forward_pre_hook(attach) for layer in layers]
     try:
         return logits_of(classifier, images.detach())

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, get_type_hints
 
 from hydra.errors import InstantiationException
-from hydra.utils import instantiate
+from hydra.utils import UNSAFE_DISABLE_EXECUTION_CHECKS, instantiate
 from pydantic import PydanticSchemaGenerationError
 from torch import nn
 
@@ -73,7 +73,8 @@ def instantiated(values: Any) -> Any:
         return {name: instantiated(each) for name, each in values.items()}
     imported(values["_target_"])
     try:
-        return instantiate(values, _convert_="all")
+        # The user typed these, and may name any code. Nothing from a saved guard comes this way.
+        return instantiate(values, _convert_="all", _execution_whitelist_=UNSAFE_DISABLE_EXECUTION_CHECKS)
     except InstantiationException as error:
         raise InputError(f"Cannot build {values['_target_']}: {error.__cause__ or error}.") from error
 

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from advsieve.detectors.base import ClassifierDetector
 from advsieve.errors import InputError
 from advsieve.images import as_images, to_uint8
-from advsieve.nets.adapter import hookable
 from advsieve.nets.experts import Experts
 from advsieve.nets.fitted import check_fitted, resize_buffers
 from advsieve.ops.devices import device_of, in_batches
@@ -75,7 +74,7 @@ class LidDetector(ClassifierDetector):
                     output = F.adaptive_avg_pool2d(output, (height, width))
                 seen.append(output.flatten(1).double())
 
-        layers = [part for part in hookable(self.classifier) if not list(part.children())]
+        layers = [part for part in self.classifier.modules() if not list(part.children())]
         chosen = layers[:: -max(1, -(-len(layers) // _MOST_LAYERS))]
         hooks = [layer.register_forward_hook(keep) for layer in chosen]
         try:

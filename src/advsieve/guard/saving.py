@@ -1,5 +1,6 @@
 """A guard on disk: `guard.json` and one safetensors file. Loading runs no code from either."""
 
+import copy
 import dataclasses
 import hashlib
 import json
@@ -26,7 +27,7 @@ from advsieve.nets.behaviour import Behaviour, behaviour_of, usual_shape
 from advsieve.nets.convnet import ConvNet
 from advsieve.nets.huggingface import TransformersNet
 from advsieve.nets.pretrained import Normalised, TimmNet, TorchvisionNet
-from advsieve.ops.devices import copy_of, device_of, in_eval_mode
+from advsieve.ops.devices import device_of, in_eval_mode
 from advsieve.part import Part
 from advsieve.pictures.preprocessing import Preprocessing
 from advsieve.purifiers import PURIFIERS, Purifier
@@ -199,7 +200,7 @@ def _has_own_companion(manifest: Mapping[str, Any]) -> bool:
 
 def _network(entry: Mapping[str, Any], given: nn.Module | None) -> nn.Module:
     if given is not None:
-        network = copy_of(given)
+        network = copy.deepcopy(given)
         return Normalised(network) if entry.get("normalised") and type(network) is not Normalised else network
     # Never `pretrained`, so that the file cannot ask for a download.
     config = {key: each for key, each in entry["classifier"]["config"].items() if key != "pretrained"}
@@ -221,7 +222,7 @@ def _build(
         return kind and kind.for_classifier(classifier, **entry["config"])
 
     _check_threshold(threshold := float(manifest["threshold"]))
-    recovery, noise_tuned = (copy_of(classifier) if manifest[key] else None for key in _COPIES)
+    recovery, noise_tuned = (copy.deepcopy(classifier) if manifest[key] else None for key in _COPIES)
     guard = Guard(
         classifier,
         part("detector"),

@@ -116,10 +116,6 @@ class _ShardLoop(LightningModule):
     def __init__(self, network: nn.Module, run: Callable[[int, torch.device], Tensors]) -> None:
         super().__init__()
         self.network, self.run = network, run
-        # Lightning reads every module's mode, and a frozen TorchScript one has none.
-        for part in network.modules():
-            if not hasattr(part, "training"):
-                part.training = False
         # By shard, so that those Lightning repeats to even out the processes count once.
         self.results: dict[int, Tensors] = {}
 

@@ -114,8 +114,3 @@ def margin_against(logits: Tensor, labels: Tensor) -> Tensor:
     """The best other logit less the label's: above 0 where the label loses."""
     others = logits.scatter(1, labels[:, None], -torch.inf).amax(1)
     return others - logits.gather(1, labels[:, None])[:, 0]
-
-
-def hookable(network: nn.Module) -> list[nn.Module]:
-    """Its modules that take hooks, which TorchScript's do not."""
-    return [part for part in network.modules() if not isinstance(part, torch.jit.ScriptModule)]

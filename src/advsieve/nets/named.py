@@ -69,6 +69,7 @@ def load_classifier(name: str, weights: str | Path | None = None, **options: Any
     for prefix in _HUB[:2]:
         name = name.removeprefix(prefix) if name.startswith(f"{prefix}timm/") else name
     kind = _library_of(name)
+    _limit_hub_timeout()
     if unknown := set(options) - set(_OPTIONS[kind]):
         raise InputError(f"There is no setting 'classifier.{min(unknown)}'. Add --help to see them all.")
     if kind is TransformersNet:
@@ -95,6 +96,13 @@ def with_classes(network: Any, classes: int, kept: Sequence[int] = ()) -> nn.Mod
     fresh.net.load_state_dict(state)
     fresh.mean, fresh.deviation, fresh.preprocessing = network.mean, network.deviation, network.preprocessing
     return fresh.eval()
+
+
+def _limit_hub_timeout() -> None:
+    """For a slow mirror it may be set to decades, which overflows in the hub's HTTP client."""
+    from huggingface_hub import constants
+
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
 
 
 def _library_of(name: str) -> Any:

@@ -29,19 +29,14 @@ def device_of(module: nn.Module, otherwise: torch.device) -> torch.device:
     return next((tensor.device for tensor in chain(module.parameters(), module.buffers())), otherwise)
 
 
-@torch.no_grad()
-def copy_of(network: nn.Module) -> nn.Module:
-    """Without gradients, or a TorchScript copy's weights would hang on the original's."""
-    return copy.deepcopy(network)
-
-
 def is_tunable(network: nn.Module) -> bool:
-    """A frozen TorchScript network has no weights to tune."""
-    return any(each.is_floating_point() for each in network.parameters())
+    """A quantised network has no weights to tune, and an exported one's `train()` raises."""
+    exported = any("train" in vars(part) for part in network.modules())
+    return not exported and any(each.is_floating_point() for each in network.parameters())
 
 
 def trainable_copy(network: nn.Module) -> nn.Module:
-    for weights in (twin := copy_of(network)).parameters():
+    for weights in (twin := copy.deepcopy(network)).parameters():
         weights.requires_grad_(weights.is_floating_point())
     return twin
 
@@ -49,8 +44,7 @@ def trainable_copy(network: nn.Module) -> nn.Module:
 def in_eval_mode(network: Network) -> Network:
     """For good. An exported network has no `eval()`."""
     for part in network.modules():
-        if getattr(part, "training", False):
-            part.training = False
+        part.training = False
     return network
 
 
@@ -58,7 +52,7 @@ def in_eval_mode(network: Network) -> Network:
 def _overriding(owners: Iterable[Any], name: str, value: Any, unless: tuple[Any, ...]) -> Iterator[None]:
     """Set an attribute wherever it is not among `unless`. The last caller to leave sets it back."""
     with _LOCK:
-        held = [each for each in owners if getattr(each, name, value) not in unless or each in _HOLDERS]
+        held = [each for each in owners if getattr(each, name) not in unless or each in _HOLDERS]
         for each in held:
             _BEFORE.setdefault(each, getattr(each, name))
             setattr(each, name, value)

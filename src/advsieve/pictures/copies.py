@@ -141,7 +141,7 @@ def _has_deep_colour(header: Any) -> bool:
 def _deep_colour(path: Path, frame: Image.Image, orientation: int) -> tuple[np.ndarray, np.ndarray | None]:
     from imagecodecs import imread
 
-    samples = np.asarray(imread(path.read_bytes(), codec=["png", "tiff"]))
+    samples = np.asarray(imread(path.read_bytes(), ["png", "tiff"]))
     if samples.shape[2] > 4 or samples.size // samples.shape[2] != frame.width * frame.height:
         samples = samples.transpose(1, 2, 0)  # a TIFF that stores a plane at a time
     swap, reverse = _TURNS.get(orientation, (0, []))
