@@ -1,6 +1,4 @@
 PYTHON ?= python$(shell cat .python-version)
-# VapourSynth, a benchmark peer, needs Python 3.12 or 3.13.
-PEER_PYTHON ?= python3.12
 BIN := .venv/bin
 
 .PHONY: install demo test lint bench gpu gpu-experiments
@@ -24,13 +22,9 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-.venv-peers/installed:
-	$(PEER_PYTHON) -m venv .venv-peers
-	.venv-peers/bin/python -m pip install --quiet numpy vapoursynth==76 "vapoursynth-bm3dcpu>=2.17"
-	touch $@
-
+# The latest VapourSynth no longer loads this plug-in.
 bench: install
-	@$(MAKE) --no-print-directory .venv-peers/installed || echo "VapourSynth is left out. To include it: make bench PEER_PYTHON=/path/to/python3.12"
+	$(BIN)/python -m pip install --quiet vapoursynth==76 "vapoursynth-bm3dcpu>=2.17" || echo "VapourSynth is left out."
 	$(BIN)/python -m benchmarks $(BENCH)
 
 gpu: install

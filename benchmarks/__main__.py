@@ -3,12 +3,13 @@
 import argparse
 import json
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
 from advsieve.cli.main import keep_freed_memory
-from benchmarks import attacking, denoising, features, interfaces, peers, results, searching
+from benchmarks import attacking, denoising, features, interfaces, results, searching
 from benchmarks.measure import Row
 
 
@@ -50,7 +51,7 @@ def main() -> None:
         "convolutions": attacking.convolutions,
         "art": attacking.against_art,
     }
-    if peers.PEER_PYTHON.parents[1].joinpath("installed").exists():
+    if find_spec("vapoursynth"):
         usual["vapoursynth"] = denoising.against_vapoursynth
         usual["trade-off"] = partial(denoising.trade_off, options.output / "trade-off.png")
     available = usual | {

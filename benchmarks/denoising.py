@@ -66,10 +66,11 @@ def against_package() -> Iterator[Row]:
 
 def against_vapoursynth() -> Iterator[Row]:
     """It runs one thread for each frame, so it is always given several."""
-    peer = peers.VapourSynth()
     for name, clean in picture_sets().items():
         noisy = with_noise(clean, SIGMA)
-        runners = {"vapoursynth": partial(peer, noisy, peer.best_sigma(noisy, clean))}
+        runners = {
+            "vapoursynth": partial(peers.vapoursynth, noisy, peers.best_vapoursynth_sigma(noisy, clean))
+        }
         rows = list(
             _rows(
                 name, clean, race(runners | {profile: partial(ours, noisy, profile) for profile in PROFILES})
@@ -80,11 +81,11 @@ def against_vapoursynth() -> Iterator[Row]:
 
 def trade_off(picture: Path) -> Iterator[Row]:
     """Time against PSNR over both tools' steps and search ranges."""
-    peer, figure = peers.VapourSynth(), Figure(figsize=(9, 3.6), layout="constrained")
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
     for axes, (count, side) in zip(figure.subplots(1, 2), [(256, 32), (4, 224)], strict=True):
         clean = photo_crops(count, side)
         noisy = with_noise(clean, SIGMA)
-        sigma, name = peer.best_sigma(noisy, clean), f"{side}×{side} colour"
+        sigma, name = peers.best_vapoursynth_sigma(noisy, clean), f"{side}×{side} colour"
         settings = [(step, radius) for step in (2, 3, 4, 6, 8) for radius in (7, 19)]
         profiles = {
             f"advsieve {step} {radius}": Profile(
@@ -93,7 +94,7 @@ def trade_off(picture: Path) -> Iterator[Row]:
             for step, radius in settings
         }
         runners = {
-            f"vapoursynth {step} {radius}": partial(peer, noisy, sigma, step, radius)
+            f"vapoursynth {step} {radius}": partial(peers.vapoursynth, noisy, sigma, step, radius)
             for step, radius in settings
         }
         with patch.dict(PROFILES, profiles):
