@@ -82,7 +82,7 @@ def against_art() -> Iterator[Row]:
 def convolutions() -> Iterator[Row]:
     """A training step's forward and backward pass, with torch's convolutions and with Winograd's."""
     networks = {
-        "cifar10": (ConvNet(3, 10, (40, 144, 192), whiten=True, activation="silu"), 256, 32),
+        "cifar10": (ConvNet(3, 10, (40, 144, 192), activation="silu"), 256, 32),
         "cifar10_hardened": (ConvNet(3, 10, (32, 112, 192), activation="silu"), 256, 32),
         "ResNet-18": (resnet18(), 8, 224),
     }

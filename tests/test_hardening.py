@@ -68,14 +68,14 @@ def test_orthogonalising_evens_out_the_singular_values():
     assert torch.allclose(values, values.diag().diag(), atol=1e-4) and (values.diag() - 1).abs().max() < 0.35
 
 
-def test_muon_and_whitening_learn_faster_than_plain_sgd(digit_splits, digits):
-    def accuracy(whiten, muon):
-        network, data = ConvNet(1, 10, (8, 16, 32), whiten=whiten), digit_splits.train.load(1024)[1:]
+def test_muon_learns_faster_than_plain_sgd(digit_splits, digits):
+    def accuracy(muon):
+        network, data = convnet((8, 16, 32)), digit_splits.train.load(1024)[1:]
         learner = ClassifierModule(network, Recipe(2, 64, 0.2, one_cycle=True, muon=muon))
         train(Runtime("cpu", precision="32-true", progress=False), learner, data, data)
         return (network(digits[0]).argmax(1) == digits[1]).float().mean()
 
-    assert accuracy(True, 0.2) > accuracy(False, 0) + 0.05
+    assert accuracy(0.2) > accuracy(0) + 0.05
 
 
 @pytest.mark.parametrize("overfit", [[2], [3], [1, 2, 3]])

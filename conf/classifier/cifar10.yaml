@@ -1,5 +1,4 @@
 widths: [40, 144, 192]
-whiten: true
 activation: silu
 training:
   epochs: 16

@@ -87,7 +87,7 @@ def _convnet(wanted: ClassifierSettings, shape: Sequence[int], classes: int, see
 
 def own_arguments(wanted: ClassifierSettings, group: str = "classifier") -> dict[str, Any]:
     """A recipe's file also describes the default network, which is nothing to the user's own."""
-    built_in: tuple[str, ...] = ("widths", "contrast", "whiten", "activation") if wanted.training else ()
+    built_in: tuple[str, ...] = ("widths", "contrast", "activation") if wanted.training else ()
     built_in += ("zoom",) if typed(f"{group}.name") or typed(f"{group}._target_") else ()
     return {
         key: each

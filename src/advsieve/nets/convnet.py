@@ -4,13 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-
-# Typical deviations in photos, of the luminance and two chromas, and of a 2×2 patch's mean and details.
-_COLOUR_SPREADS, _DETAIL_SPREADS = (3.1, 0.9, 0.4), (1, 0.15, 0.15, 0.05)
-# Fainter components are not raised further: they are mostly noise, and an attacker's best lever.
-_FAINTEST = 0.08
 
 
 def _convolution(inputs: int, outputs: int, pool: bool, activation: str) -> nn.Sequential:
@@ -34,30 +28,11 @@ class _Stage(nn.Module):
         return features + self.refine(features)
 
 
-class _Whitening(nn.Module):
-    """Each 2×2 patch's Haar components in opponent colours, at like variances and with both signs."""
-
-    filters: Tensor
-
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        colours = torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]])[:channels, :channels]
-        haar = torch.tensor([[1.0, 1], [1, -1]])
-        basis = F.normalize(torch.kron(colours.contiguous(), torch.kron(haar, haar)))
-        spreads = torch.outer(torch.tensor(_COLOUR_SPREADS[:channels]), torch.tensor(_DETAIL_SPREADS))
-        filters = basis / (spreads.view(-1, 1).square() + _FAINTEST**2).sqrt()
-        self.register_buffer("filters", torch.cat([filters, -filters]).view(-1, channels, 2, 2))
-
-    def forward(self, images: Tensor) -> Tensor:
-        return F.gelu(F.conv2d(images, self.filters))
-
-
 class ConvNet(nn.Module):
     """A small residual network from [0, 1] images to logits; each width halves the resolution.
 
     With `contrast`, pixels first go through a sigmoid of that steepness about mid-grey. On pictures that
-    are mostly black or white, that leaves an attacker little but the edges of the strokes. `whiten` puts a
-    fixed filter first, which speeds learning up and takes one pixel off each side's length.
+    are mostly black or white, that leaves an attacker little but the edges of the strokes.
     """
 
     def __init__(
@@ -66,16 +41,14 @@ class ConvNet(nn.Module):
         classes: int,
         widths: Sequence[int],
         contrast: float = 0.0,
-        whiten: bool = False,
         activation: Literal["relu", "silu"] = "relu",
     ) -> None:
         super().__init__()
-        extras = {"contrast": contrast, "whiten": whiten, "activation": activation != "relu" and activation}
+        extras = {"contrast": contrast, "activation": activation != "relu" and activation}
         self.config = {"channels": channels, "classes": classes, "widths": list(widths)}
         self.config |= {key: each for key, each in extras.items() if each}
         self.contrast = contrast
-        self.stem = _Whitening(channels) if whiten else nn.Identity()
-        inputs = [channels * (8 if whiten else 1), *widths]
+        inputs = [channels, *widths]
         self.stages = nn.Sequential(
             *(_Stage(*sizes, activation) for sizes in zip(inputs, widths, strict=False))
         )
@@ -89,6 +62,6 @@ class ConvNet(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         if self.contrast:
             images = ((images - 0.5) * self.contrast).sigmoid()
-        features = self.stages(self.stem((images - 0.5) * 4))
+        features = self.stages((images - 0.5) * 4)
         # Small logits keep the first steps stable at a high learning rate.
         return self.head(features.amax((2, 3))) / 8
