@@ -130,10 +130,10 @@ def test_a_trained_guard_certifies_with_its_noise_tuned_copy(project, digits):
     whole, copy, bare = (
         certify(each, images, draws=60, seed=0) for each in (guard, guard.noise_tuned, guard.classifier)
     )
-    assert all(map(torch.equal, whole, copy)) and whole.radius.max() > 0.2
+    assert all(map(torch.equal, whole, copy, strict=True)) and whole.radius.max() > 0.2
     assert not torch.equal(guard.noise_tuned(images), guard.classifier(images))
     guard.noise_tuned = None
-    assert all(map(torch.equal, certify(guard, images, draws=60, seed=0), bare))
+    assert all(map(torch.equal, certify(guard, images, draws=60, seed=0), bare, strict=True))
 
 
 def test_the_suite_draws_what_certify_proves_and_no_attack_breaks_it(project, tmp_path):

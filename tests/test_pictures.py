@@ -232,7 +232,7 @@ def odd(draw):
     (exif := Image.Exif())[0x0112] = draw(st.integers(0, 9))
     try:
         return encoded(kind, Image.frombytes(mode, size, noise.bytes(4 * size[0] * size[1])), exif=exif)
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return b""
 
 

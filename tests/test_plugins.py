@@ -6,9 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 from commands import QUIET, ROOT, SHORT, advsieve, read, rows_of, save, tables
+from torch import nn
 
 import advsieve as package
-from advsieve import Budget, Guard, InputError, Purifier
+from advsieve import Budget, Detector, Guard, InputError, Purifier
+from advsieve.cli import build
 
 PAGE = (ROOT / "docs/plugins.md").read_text()
 
@@ -128,3 +130,15 @@ def test_parts_in_python_come_back_the_same_or_are_refused(plugins, digit_net, d
         ]["n"]
         == 22
     )
+
+
+def test_a_part_may_be_annotated_with_names_that_only_a_type_checker_knows(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "typed_part.py").write_text(
+        "import advsieve\n"
+        "class Typed(advsieve.Detector):\n"
+        "    def __init__(self, scale: Unknown = 1): super().__init__()\n"
+        "    def score(self, images): return images.mean((1, 2, 3))\n"
+    )
+    made = build.part({"_target_": "typed_part.Typed", "scale": 3}, Detector, nn.Identity())
+    assert made.config == type(made)(3).config == {"scale": 3}

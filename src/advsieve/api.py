@@ -42,7 +42,7 @@ _LABEL_MEND = (
 
 
 @contextmanager
-def _beside(network: nn.Module, seed: int, progress: bool) -> Iterator["Runtime"]:
+def _beside(network: nn.Module, seed: int, progress: bool) -> Iterator[Runtime]:
     """With gradients and without autocast, whatever the caller has set."""
     from advsieve.loops.runtime import Runtime  # Lightning is slow to import
 
@@ -138,7 +138,7 @@ def evaluate(
     eps: float | None = None,
     seed: int = 0,
     progress: bool = True,
-) -> "Evaluation":
+) -> Evaluation:
     """Attack a guard with a suite, or with attacks by their names, as `evaluate.py` does.
 
     The result's `metrics` are those of `metrics.json`, and `save(folder)` writes the report. `eps` is by

@@ -1,6 +1,7 @@
 """What detectors and purifiers share: how they are rebuilt, seeded and fitted."""
 
 import inspect
+from annotationlib import Format
 from typing import TYPE_CHECKING, Any, Self
 
 from torch import Tensor, nn
@@ -15,7 +16,11 @@ class Part(nn.Module):
     """
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
-        names = list(inspect.signature(cls.__init__).parameters)[1:] if arguments else []
+        names = (
+            list(inspect.signature(cls.__init__, annotation_format=Format.STRING).parameters)[1:]
+            if arguments
+            else []
+        )
         given = dict(zip(names, arguments, strict=False)) | keywords
         part = super().__new__(cls)
         vars(part)["config"] = {name: each for name, each in given.items() if not isinstance(each, nn.Module)}
@@ -31,7 +36,7 @@ class Part(nn.Module):
     def learns_from_attacks(self) -> bool:
         return type(self).fit is not Part.fit
 
-    def fit_to(self, data: "FitData") -> None:
+    def fit_to(self, data: FitData) -> None:
         """How a guard's fit trains it. Override this to make examples of your own."""
         if self.learns_from_attacks:
             self.fit(*data.pairs())

@@ -22,7 +22,7 @@ class Review(NamedTuple):
     study: Study | None
 
     @staticmethod
-    def joined(parts: list["Review"]) -> "Review":
+    def joined(parts: list[Review]) -> Review:
         evidence = Evidence(*map(torch.cat, zip(*(part.evidence for part in parts), strict=True)))
         return parts[0]._replace(evidence=evidence)
 

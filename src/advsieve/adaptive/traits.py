@@ -91,7 +91,7 @@ class Traits:
         """Whether a few gradient steps tell how near an image is to falling."""
         return all(each.gradient and not each.random for each in self.networks)
 
-    def unguarded(self) -> "Traits":
+    def unguarded(self) -> Traits:
         """Those of the bare classifier."""
         return Traits(
             self.classes, self.classifier, self.classifier, None, None, False, self.score_spread, 0.0

@@ -1,6 +1,7 @@
 """From settings to objects, by their `_target_`."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
@@ -46,7 +47,7 @@ def factory(config: Built, key: str = "") -> partial[Any]:
     arguments = instantiated(
         {name: each for name, each in config.items() if name not in ("_target_", "_partial_")}
     )
-    takes = inspect.signature(target).parameters
+    takes = inspect.signature(target, annotation_format=Format.STRING).parameters
     unknown = [name for name in arguments if name not in takes]
     if unknown and not any(each.kind is each.VAR_KEYWORD for each in takes.values()):
         known = ", ".join(name for name in takes if name not in ("classifier", "budget"))

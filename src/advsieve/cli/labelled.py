@@ -44,7 +44,7 @@ class GivenPictures:
         parts, seen = zip(*(folder.source(preprocessing, fitted_on) for folder in self.folders), strict=True)
         parts = tuple(map(label, parts)) if labelled else parts
         if len(parts) > 1:
-            parts = tuple(map(_under_its_folder, parts, self.folders))
+            parts = tuple(map(_under_its_folder, parts, self.folders, strict=True))
         whole = Source.joined(parts)
         # As in `cat/*.png dog/*.png`. Folders that are not the classes say nothing.
         if labelled and len({each.tree.path for each in self.folders}) > 1 and (whole.labels < 0).all():

@@ -111,9 +111,9 @@ def main(arguments: list[str] | None = None) -> None:
     with _reporting("Interrupted."):
         try:
             status = import_module(f"advsieve.cli.{options.command}").run(options)
-        except (InputError, OSError):
+        except InputError, OSError:
             raise
-        except (Exception, SystemExit):
+        except Exception, SystemExit:
             # Python would exit with 1, which means "flagged".
             traceback.print_exc()
             status = 2

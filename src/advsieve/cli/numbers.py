@@ -11,7 +11,7 @@ def fraction(value: Any) -> float:
     text = str(value).replace(" ", "")
     try:
         return float(Fraction(text.removesuffix("%")) / (100 if text.endswith("%") else 1))
-    except (ValueError, ZeroDivisionError, OverflowError):
+    except ValueError, ZeroDivisionError, OverflowError:
         raise ValueError("it must be a number or a fraction, such as 0.02 or 8/255") from None
 
 

@@ -29,7 +29,7 @@ def read_official(folder: Path) -> tuple[Source, Source] | None:
     if missing := [batch for batch in _BATCHES if batch not in by_batch]:
         raise ValueError(f"{missing[0]} is missing")
     names = [by_batch[batch] for batch in _BATCHES]
-    *train, test = map(_batch, names, tree.contents(names))
+    *train, test = map(_batch, names, tree.contents(names), strict=True)
     images, labels = (np.concatenate(column) for column in zip(*train, strict=True))
     return Source.from_arrays("train", images, labels), Source.from_arrays("test", *test)
 

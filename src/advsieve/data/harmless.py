@@ -117,7 +117,9 @@ def changed(
         return to_uint8(change(image / 255, strength or generator.uniform(0.05, 1.2), generator))
 
     return (
-        torch.stack([*map(one, images, image_generators(images, seed, purpose))]) if len(images) else images
+        torch.stack([*map(one, images, image_generators(images, seed, purpose), strict=True)])
+        if len(images)
+        else images
     )
 
 

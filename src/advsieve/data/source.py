@@ -22,7 +22,7 @@ class ImageSet(NamedTuple):
     images: Tensor  # N×C×H×W uint8
     labels: Tensor
 
-    def rows(self, chosen: Sequence[int]) -> "ImageSet":
+    def rows(self, chosen: Sequence[int]) -> ImageSet:
         return ImageSet(
             [self.names[at] for at in chosen], self.images[list(chosen)], self.labels[list(chosen)]
         )
@@ -40,17 +40,17 @@ class Source:
     @classmethod
     def numbered(
         cls, prefix: str, labels: Sequence[int] | np.ndarray, read: Callable[[list[int]], Tensor]
-    ) -> "Source":
+    ) -> Source:
         return cls([f"{prefix}/{index}" for index in range(len(labels))], torch.tensor(labels).long(), read)
 
     @classmethod
-    def from_arrays(cls, prefix: str, images: np.ndarray, labels: np.ndarray) -> "Source":
+    def from_arrays(cls, prefix: str, images: np.ndarray, labels: np.ndarray) -> Source:
         if len(images) != len(labels):
             raise ValueError(f"{len(images)} images have {len(labels)} labels")
         return cls.numbered(prefix, labels, lambda positions: torch.from_numpy(images[positions]))
 
     @classmethod
-    def joined(cls, parts: Sequence["Source"]) -> "Source":
+    def joined(cls, parts: Sequence[Source]) -> Source:
         places = [(part, at) for part in parts for at in range(len(part))]
 
         def read(rows: list[int]) -> Tensor:
@@ -63,7 +63,7 @@ class Source:
     def __len__(self) -> int:
         return len(self.names)
 
-    def select(self, chosen: Sequence[int]) -> "Source":
+    def select(self, chosen: Sequence[int]) -> Source:
         return Source(
             [self.names[index] for index in chosen],
             self.labels[list(chosen)],
@@ -71,10 +71,10 @@ class Source:
             self.class_names,
         )
 
-    def unlabelled(self) -> "Source":
+    def unlabelled(self) -> Source:
         return replace(self, labels=torch.full_like(self.labels, UNLABELLED))
 
-    def through(self, preprocessing: Preprocessing) -> "Source":
+    def through(self, preprocessing: Preprocessing) -> Source:
         def read(rows: list[int]) -> Tensor:
             return preprocessed(
                 ((at, "", image) for at, image in enumerate(self.read(rows))), len(rows), preprocessing
@@ -82,7 +82,7 @@ class Source:
 
         return replace(self, read=read)
 
-    def unseen(self, marks: Collection[str], limit: int | None) -> "Source":
+    def unseen(self, marks: Collection[str], limit: int | None) -> Source:
         """The first `limit` images that have none of these marks. Only those up to there are decoded."""
         images = (image for chunk in self.chunks(min(limit or _CHUNK, _CHUNK)) for image in chunk.images)
         return self.select(

@@ -34,7 +34,7 @@ class Splits:
                     f"{min(shared)} is in both the {first} and the {second} split. Remove one copy."
                 )
 
-    def each(self, change: Callable[[Source], Source]) -> "Splits":
+    def each(self, change: Callable[[Source], Source]) -> Splits:
         return Splits(*map(change, vars(self).values()))
 
 

@@ -41,7 +41,7 @@ class Detector(Part, ABC):
     def learns_from_attacks(self) -> bool:
         return self.learns
 
-    def fit_to(self, data: "FitData") -> None:
+    def fit_to(self, data: FitData) -> None:
         if not self.learns:
             return
         examples = varied_examples(data, self.families, self.lessons) if self.families else data.pairs()

@@ -56,7 +56,7 @@ _CHANGES: Sequence[harmless.Change] = (
 )
 
 
-def varied_examples(data: "FitData", families: Sequence[str], count: int | None) -> Pairs:
+def varied_examples(data: FitData, families: Sequence[str], count: int | None) -> Pairs:
     """Clean images, and successful attacks of those families and of the one that the user chose."""
     count = count or lesson_count(data.defence[0])
     attacked = [each for _, each in attacked_lessons(data, families, count)]
@@ -150,7 +150,7 @@ def clean_lessons(images: Tensor, count: int, seed: int) -> Tensor:
     )
 
 
-def attacked_lessons(data: "FitData", families: Sequence[str], count: int) -> Iterator[tuple[str, Tensor]]:
+def attacked_lessons(data: FitData, families: Sequence[str], count: int) -> Iterator[tuple[str, Tensor]]:
     """Each family's successes on its share of the images, against the classifier's own labels."""
     seed, images = data.runtime.seed, data.defence[0][:count]
     pool = torch.cat([images, harmless.changed(images[::2], _CHANGES, seed, "attacked")])
@@ -191,7 +191,7 @@ def attacked_lessons(data: "FitData", families: Sequence[str], count: int) -> It
             yield family, torch.cat([attacked, _weakened(data, clean[some], attacked[some])])
 
 
-def _transferred(data: "FitData", taught: Tensor, images: Tensor, labels: Tensor) -> Tensor:
+def _transferred(data: FitData, taught: Tensor, images: Tensor, labels: Tensor) -> Tensor:
     """Attacks on substitutes. Few succeed, but all leave the traces that a better substitute's would."""
     from advsieve.training.transfer import Transfer, substitute_for  # Lightning is slow to import
 
@@ -205,7 +205,7 @@ def _transferred(data: "FitData", taught: Tensor, images: Tensor, labels: Tensor
     return torch.cat([data.attacked("Attacking for the detector: transfer", *each).images for each in shares])
 
 
-def _weakened(data: "FitData", clean: Tensor, attacked: Tensor) -> Tensor:
+def _weakened(data: FitData, clean: Tensor, attacked: Tensor) -> Tensor:
     """More lessons at no further gradient: from part of an attack's way, and after a harmless change."""
     along = torch.linspace(0.5, 1, len(clean))[:, None, None, None]
     weakened = harmless.changed(

@@ -29,7 +29,7 @@ from advsieve.guard.verdict import Flags, Judgement, Verdict, merged
 from advsieve.images import as_images, in_range, mark_of
 from advsieve.nets.adapter import NO_LABEL, labels_in, logits_in_batches, predict
 from advsieve.nets.behaviour import probe_images
-from advsieve.ops.devices import Network, device_of, evaluating
+from advsieve.ops.devices import device_of, evaluating
 from advsieve.part import Part
 from advsieve.pictures.choice import Size, own_preprocessing
 from advsieve.pictures.decode import Picture, name_of, read_image
@@ -100,7 +100,7 @@ class Guard(nn.Module):
         give_up: float | None = None,
         seed: int = 0,
         progress: bool = True,
-    ) -> "Guard":
+    ) -> Guard:
         """Guard a classifier against L∞ attacks of size `eps`, given a few hundred clean images.
 
         `classifier` is a network, or a name for `load_classifier`. Pictures reach it by its library's steps,
@@ -131,7 +131,7 @@ class Guard(nn.Module):
         detector: Any = None,
         purifier: Any = None,
         companion: nn.Module | None = None,
-    ) -> "Guard":
+    ) -> Guard:
         """Read a saved guard, which holds no code. For a network of your own pass `classifier`: a copy gets
         the saved weights. So with a `companion`. For a `detector` or `purifier` of your own, pass its class.
         """
@@ -350,7 +350,7 @@ class Guard(nn.Module):
         return (batch.to(device) for batch in images.split(at_once))
 
 
-def reseeded(part: Network, seed: int) -> Network:
+def reseeded[Network: nn.Module](part: Network, seed: int) -> Network:
     twin: Any = copy.copy(part)
     if hasattr(twin, "reseed"):
         twin.reseed(seed)

@@ -35,12 +35,12 @@ class Verdict(Flags):
         self.p_value, self.classifier_label, self.evidence = p_value, classifier_label, evidence
         return self
 
-    def rows(self) -> list["Judgement"]:
+    def rows(self) -> list[Judgement]:
         columns = (each.tolist() for each in (*self, self.p_value, self.classifier_label))
-        return [*map(Judgement, *columns, self.evidence)]
+        return [*map(Judgement, *columns, self.evidence, strict=True)]
 
     @classmethod
-    def from_rows(cls, rows: Sequence["Judgement"]) -> Self:
+    def from_rows(cls, rows: Sequence[Judgement]) -> Self:
         kinds = torch.long, torch.float32, torch.bool, torch.float32, torch.long
         *flags, p_value, bare = (
             torch.tensor([row[at] for row in rows], dtype=kind) for at, kind in enumerate(kinds)
@@ -67,7 +67,9 @@ def merged(frames: list[list[Judgement]]) -> Judgement:
     whole = highest._replace(label=first.label, classifier_label=first.classifier_label)
     if not math.isfinite(highest.score):
         return whole._replace(score=math.nan, flagged=True, reason="its score is not a number")
-    reason = "" if first.flagged else next(filter(None, map(_fault, frames, range(len(frames)))), "")
+    reason = (
+        "" if first.flagged else next(filter(None, map(_fault, frames, range(len(frames)), strict=True)), "")
+    )
     return whole._replace(flagged=first.flagged or bool(reason), reason=reason)
 
 

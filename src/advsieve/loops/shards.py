@@ -1,7 +1,7 @@
 """The evaluation loop: a function over jobs, or over shards of rows, spread over the devices by Lightning."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from pytorch_lightning import LightningModule
@@ -15,15 +15,12 @@ from advsieve.ops.devices import eval_mode, full_precision, placed
 # A GPU needs more work at once. The size must not depend on the model of GPU, as all processes cut alike.
 _SHARD_PIXELS = {"cpu": 2**18, "cuda": 2**20}
 
-Job = TypeVar("Job")
-Found = TypeVar("Found")
-
 
 def shard_rows(runtime: Runtime, height: int, width: int) -> int:
     return max(1, _SHARD_PIXELS.get(runtime.device.type, _SHARD_PIXELS["cpu"]) // (height * width))
 
 
-def from_first_process(runtime: Runtime, look: Callable[[], Found]) -> Found:
+def from_first_process[Found](runtime: Runtime, look: Callable[[], Found]) -> Found:
     """What the first process finds, as in its store. Unless all agree, some would wait for ever."""
     if runtime.processes == 1:
         return look()
@@ -65,7 +62,7 @@ def map_shards(
     return {name: torch.cat([each[name] for each in results]) for name in results[0]}
 
 
-def map_jobs(
+def map_jobs[Job](
     runtime: Runtime,
     title: str,
     work: Callable[[Job, torch.device], Tensors],

@@ -121,7 +121,7 @@ class Store:
             return None
         try:
             tensors = safetensors.torch.load(self._path(stage, key).read_bytes())
-        except (OSError, safetensors.SafetensorError):
+        except OSError, safetensors.SafetensorError:
             return None
         checksum = tensors.pop("checksum", torch.empty(0))
         return tensors if checksum.tolist() == list(fingerprint(tensors).encode()) else None

@@ -27,7 +27,7 @@ class Behaviour(NamedTuple):
     logits: Tensor
     tolerance: float
 
-    def matches(self, other: "Behaviour") -> bool:
+    def matches(self, other: Behaviour) -> bool:
         tolerance = max(self.tolerance, other.tolerance)
         return self.logits.shape == other.logits.shape and torch.allclose(
             self.logits, other.logits, rtol=0, atol=tolerance, equal_nan=True

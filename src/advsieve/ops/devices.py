@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,6 @@ _GPU_BYTES_A_PIXEL = 4096
 # Each of these can be set to multiply float32 in fewer bits. cuDNN's is by default.
 _BACKENDS = (torch.backends.cudnn.conv, torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
 
-Network = TypeVar("Network", bound=nn.Module)
 
 # What is being overridden, by how many calls in any thread, and what it was before.
 _HOLDERS: Counter[Any] = Counter()
@@ -41,7 +40,7 @@ def trainable_copy(network: nn.Module) -> nn.Module:
     return twin
 
 
-def in_eval_mode(network: Network) -> Network:
+def in_eval_mode[Network: nn.Module](network: Network) -> Network:
     """For good. An exported network has no `eval()`."""
     for part in network.modules():
         part.training = False

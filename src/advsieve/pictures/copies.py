@@ -35,7 +35,7 @@ class Frame(NamedTuple):
         planes = torch.from_numpy(np.ascontiguousarray(self.pixels.transpose(2, 0, 1), np.float32))
         return planes.div_(np.iinfo(self.pixels.dtype).max)
 
-    def showing(self, image: Tensor) -> "Frame":
+    def showing(self, image: Tensor) -> Frame:
         """With other colours, from C×H×W floats that it may change."""
         levels = image.clamp_(0, 1).mul_(np.iinfo(self.pixels.dtype).max).round_()
         return _frame(

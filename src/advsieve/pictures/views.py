@@ -1,7 +1,7 @@
 """All that must be judged before a picture can be passed."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from PIL import Image
@@ -13,8 +13,6 @@ from advsieve.pictures.preprocessing import Preprocessing
 # A light drawing shows only on a dark page, and a dark one only on a light page.
 _GROUNDS = ("white", "black")
 _VALUES_AT_ONCE = 2**21
-
-Other = TypeVar("Other")
 
 
 class Views(NamedTuple):
@@ -42,7 +40,7 @@ def views_of(picture: Picture, preprocessing: Preprocessing | None, name: str) -
     return Views(seen, resized)
 
 
-def in_groups(pictures: Iterable[Views | Other]) -> Iterator[list[Views | Other]]:
+def in_groups[Other](pictures: Iterable[Views | Other]) -> Iterator[list[Views | Other]]:
     """In order, as many at a time as are worth judging together."""
     group: list[Views | Other] = []
     values = 0

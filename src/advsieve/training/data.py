@@ -15,10 +15,10 @@ class ImageDataModule(LightningDataModule):
         super().__init__()
         self.train, self.validation, self.batch_size, self.seed = train, validation, batch_size, seed
 
-    def train_dataloader(self) -> "_Batches":
+    def train_dataloader(self) -> _Batches:
         return _Batches(self, self.train, shuffled=True)
 
-    def val_dataloader(self) -> "_Batches":
+    def val_dataloader(self) -> _Batches:
         return _Batches(self, self.validation, shuffled=False)
 
     def on_after_batch_transfer(self, batch: Pairs, dataloader_idx: int) -> Pairs:

@@ -14,12 +14,12 @@ from advsieve.images import Pairs
 from advsieve.loops.runtime import Runtime
 from advsieve.loops.shards import from_first_process
 from advsieve.loops.store import Store, fingerprint, packed
-from advsieve.ops.devices import Network, in_eval_mode, placed
+from advsieve.ops.devices import in_eval_mode, placed
 from advsieve.training.data import ImageDataModule
 from advsieve.training.modules import Learner
 
 
-def seeded(build: Callable[[], Network], seed: int) -> Network:
+def seeded[Network: torch.nn.Module](build: Callable[[], Network], seed: int) -> Network:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         return build()

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from annotationlib import Format
 from collections.abc import Callable
 from typing import Any
 
@@ -189,5 +190,6 @@ class ChanceModule(Learner):
 
 def _called(make: Callable[..., Any], first: Any, usual: dict[str, Any]) -> Any:
     """With those of the `usual` arguments that it takes and was not given."""
-    takes, given = inspect.signature(make).parameters, getattr(make, "keywords", {})
+    takes = inspect.signature(make, annotation_format=Format.STRING).parameters
+    given = getattr(make, "keywords", {})
     return make(first, **{key: value for key, value in usual.items() if key in takes and key not in given})

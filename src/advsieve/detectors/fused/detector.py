@@ -74,7 +74,7 @@ class FusedDetector(ClassifierDetector):
         self.register_buffer("gate", torch.tensor(0.0))
         self.register_load_state_dict_post_hook(_read_first_view)
 
-    def fit_to(self, data: "FitData") -> None:
+    def fit_to(self, data: FitData) -> None:
         examples = varied_examples(data, self.families, self.lessons)
         small = is_small(data.defence[0].shape[1:])
         # On small images the views move the logits little more than bfloat16 would.
@@ -141,7 +141,8 @@ class FusedDetector(ClassifierDetector):
         size = batch_size_for(images)
         with full_precision():
             scores, evidence = map(
-                torch.cat, zip(*map(self._cascade, images.split(size), logits.split(size)), strict=True)
+                torch.cat,
+                zip(*map(self._cascade, images.split(size), logits.split(size), strict=True), strict=True),
             )
         return scores, evidence
 

@@ -66,7 +66,7 @@ class AdaptiveBm3d(RegressorPurifier):
         constants = {"constant": self.constant, "moved_constant": self.moved_constant}
         return {"candidates": [*map(list, self.candidates)], **constants}
 
-    def fit_to(self, data: "FitData") -> None:
+    def fit_to(self, data: FitData) -> None:
         from advsieve.purifiers.adaptive_bm3d.fitting import fit_purifier  # Lightning is slow to import
 
         fit_purifier(self, data)

@@ -25,7 +25,7 @@ class LambdaLabels(NamedTuple):
     lam: Tensor
     repaired: Tensor
 
-    def rows(self, chosen: Tensor | slice) -> "LambdaLabels":
+    def rows(self, chosen: Tensor | slice) -> LambdaLabels:
         return LambdaLabels(*(column[chosen] for column in self))
 
 

@@ -39,7 +39,7 @@ class PaperBm3d(RegressorPurifier):
     def learnt(self) -> dict[str, Any]:
         return {"max_lambda": self.max_lambda, "gain": self.gain}
 
-    def fit_to(self, data: "FitData") -> None:
+    def fit_to(self, data: FitData) -> None:
         from advsieve.purifiers.paper_bm3d.fitting import fit_purifier  # Lightning is slow to import
 
         fit_purifier(self, data)
