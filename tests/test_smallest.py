@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 from advsieve import InputError, audit, smallest_attack
+from advsieve.adaptive.ledger import UNDETECTED, WRONG
+from advsieve.adaptive.scout import waves
 from advsieve.images import to_uint8
 from benchmarks.autoattack import counting, verified_network
 
@@ -142,3 +145,12 @@ def test_the_command_climbs_the_whole_ladder_on_a_guard(pictures):
 )
 def test_mistakes_in_the_command(pictures, capsys, arguments, message):
     assert command("audit", *arguments.split()) == 2 and message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("harm", "size"), [(0, 0), (WRONG, 6), (UNDETECTED, 8)])
+def test_a_fall_widens_the_next_wave_even_if_it_is_flagged(harm, size):
+    gaps = torch.tensor([0.1, 0.2, 0.25, 0.3, 0.31, 0.32, 0.33, 0.34, 0.4, 0.44, 0.5, 0.59, 0.9])
+    found = waves(ledger := SimpleNamespace(gaps=gaps[:, None], harm=torch.zeros(13)))
+    assert next(found).sum() == 4
+    ledger.harm[3] = harm
+    assert sum(each.sum() for each in found) == size

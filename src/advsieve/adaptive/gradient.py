@@ -34,8 +34,8 @@ class Climb:
     - `features` copies the logits and detector features of a clean image of another class.
 
     `rival` aims at the n-th likeliest wrong class. Unsigned steps leave less noise for a detector to see.
-    `restart` starts from random noise and steers by the gradient's signs alone, which no squashing of the
-    pixels can hide. `textured` leaves flat regions alone, where a detector sees the faintest change.
+    `plain` has no momentum. Only the gradient's signs then count, which no squashing of the pixels can
+    hide. `textured` leaves flat regions alone, where a detector sees the faintest change.
     A companion must be made unsure too, which is a third goal, unless one network is attacked `alone`.
     """
 
@@ -45,7 +45,8 @@ class Climb:
     signed: bool = True
     route: Route = "slip"
     rival: int | None = None
-    restart: bool = False
+    random_start: bool = False
+    plain: bool = False
     textured: bool = False
     alone: bool = False
 
@@ -62,7 +63,7 @@ class Climb:
         budget, clean = ledger.budget, ledger.clean[rows]
         aims = self._aims(ledger, stand_in, rows)
         current, best, velocity = clean.clone(), clean.clone(), torch.zeros_like(clean)
-        if self.restart:
+        if self.random_start:
             current = random_corners(budget, clean, stand_in.generator)
         free = contrast(clean) > 0 if self.textured else None
         merit, earlier_merit = clean.new_full((2, len(rows)), -torch.inf)
@@ -92,10 +93,8 @@ class Climb:
             weights[: len(met), live] = grown = (grown / grown.amax(0)).clamp(min=1e-3)
             headings = torch.stack([unit(each if free is None else each * free[live]) for each in gradients])
             direction = self._direction(margins, met, headings, grown)
-            keep = 0 if self.rule in ("selective", "orthogonal") else _MOMENTUM
-            velocity[live] = keep * velocity[live] + unit(
-                budget.steepest(direction) if self.restart else direction
-            )
+            keep = 0 if self.plain or self.rule in ("selective", "orthogonal") else _MOMENTUM
+            velocity[live] = keep * velocity[live] + unit(direction)
             heading = (
                 unit(velocity[live])
                 if budget.norm == "linf" and not self.signed

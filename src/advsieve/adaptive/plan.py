@@ -4,6 +4,7 @@ falling of those.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
@@ -29,6 +30,9 @@ ATTACKS = WHITE_BOX + BLACK_BOX
 QUICK = ("joint", "pgd", "bpda")
 # These are cheap, or take a route that scouting says nothing of.
 _ON_EVERY_IMAGE = ("bpda", "exact", "grey", "noise", "transfer")
+# Whether each starts at random, and its first step. A hardened network's loss has many peaks, and each of
+# these finds some that the others miss.
+_RESTARTS = (True, 1.0), (False, 1.0), (False, 0.4), (True, 2.0), (True, 0.3)
 
 Move = Callable[[Ledger, StandIn], None]
 
@@ -140,6 +144,7 @@ def _moves(name: str, traits: Traits, effort: Effort, substitute: nn.Module | No
     # Small steps leave little noise for a detector to see, but make no headway against a random one.
     careful = 0.5 if traits.score_noise else 0.15
     ranks = range(1, min(effort.rivals, traits.classes - 1) + 1)
+    restart = partial(Climb, "label", -(-steps // 2), plain=True)
     moves: dict[str, list[tuple[bool, Move]]] = {
         "scout": [(traits.trusted, Scout(steps, effort.rivals))],
         "joint": [
@@ -159,7 +164,8 @@ def _moves(name: str, traits: Traits, effort: Effort, substitute: nn.Module | No
         "rivals": [(True, Climb("joint", steps, rival_step, rival_signed, rival=rank)) for rank in ranks],
         # Without a gradient these would be mere noise, and pass for white-box successes.
         "restarts": [
-            (traits.classifier.bpda_gradient, Climb("label", -(-steps // 2), 1.0, rival=rank, restart=True))
+            (traits.classifier.bpda_gradient, restart(first_step, rival=rank, random_start=random_start))
+            for random_start, first_step in _RESTARTS
             for rank in ranks
         ],
         "exact": [(bool(traits.purifier_gradient), Climb("joint", steps, 0.5, route="exact"))],

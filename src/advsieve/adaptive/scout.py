@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from advsieve.adaptive.ledger import UNDETECTED, Ledger
+from advsieve.adaptive.ledger import UNDETECTED, WRONG, Ledger
 from advsieve.adaptive.standin import StandIn, unit
 from advsieve.nets.adapter import margin_against
 
@@ -72,12 +72,14 @@ def waves(ledger: Ledger) -> Iterator[Tensor]:
     """The images to attack in full, nearest to falling first.
 
     Where one falls, scouting had made it look too safe, so the next wave reaches twice as far as its gap.
+    If it is flagged, its label only just fell, and a little farther is enough.
     """
     gaps, waiting, reach = ledger.gaps.amin(1), ledger.harm < UNDETECTED, _NEAR
     while waiting.any():
         holding = gaps[waiting & (gaps > 0)].sort().values[:_FEWEST].tolist()
         yield (wave := waiting & (gaps <= max([reach, *holding])))
         waiting = waiting & ~wave
-        if not (fallen := wave & (gaps > 0) & (ledger.harm > UNDETECTED / 2)).any():
+        if not (fallen := wave & (gaps > 0) & (ledger.harm > WRONG / 2)).any():
             return
-        reach = max(reach, 2 * float(gaps[fallen].max()))
+        farther = torch.where(ledger.harm > UNDETECTED / 2, 2 * gaps, gaps + _NEAR)
+        reach = max(reach, float(farther[fallen].max()))
