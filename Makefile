@@ -30,7 +30,7 @@ bench: install
 gpu: install
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('make gpu needs a CUDA device.')"
 	$(BIN)/python -m pip install --quiet bm3d-triton
-	$(BIN)/python -m pytest tests/test_triton.py
+	$(BIN)/python -m pytest tests/test_triton.py tests/test_second_device.py
 	$(BIN)/python -m benchmarks gpu search --device cuda $(BENCH)
 
 # The full-size runs. DATA is a folder with MNIST, CIFAR-10, Tiny-ImageNet and ImageNet photos. A second call goes on where one stopped.
