@@ -1,3 +1,4 @@
+import inspect
 import json
 import re
 import shlex
@@ -8,6 +9,7 @@ import matplotlib
 import pytest
 import torch
 
+import advsieve
 from advsieve.adaptive.plan import Effort
 from advsieve.cli.main import launch, parser
 from advsieve.cli.settings import parse
@@ -93,3 +95,8 @@ def test_links_between_pages_lead_somewhere():
         (page, target) for page in pages for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     ]
     assert len(links) > 8 and [target for page, target in links if not (page.parent / target).exists()] == []
+
+
+def test_every_public_function_shows_its_signature():
+    public = (getattr(advsieve, name) for name in advsieve.__all__)
+    assert all(inspect.signature(each).parameters for each in public if inspect.isfunction(each))

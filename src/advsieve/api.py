@@ -138,7 +138,7 @@ def evaluate(
     eps: float | None = None,
     seed: int = 0,
     progress: bool = True,
-) -> Evaluation:
+) -> "Evaluation":  # noqa: UP037, as inspect.signature would look the name up
     """Attack a guard with a suite, or with attacks by their names, as `evaluate.py` does.
 
     The result's `metrics` are those of `metrics.json`, and `save(folder)` writes the report. `eps` is by

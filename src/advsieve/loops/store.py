@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from advsieve.files import write_atomically
 
 # Raise it when a stage would give another result for the same inputs, so that old entries are not hit.
-REVISION = 6
+REVISION = 7
 _LIBRARIES = ("advsieve", "torch", "torchvision", "timm", "transformers")
 _PLAIN = (int, float, str, list, tuple, dict, Tensor)
 _EVERY_MODULES = set(vars(nn.Module()))
